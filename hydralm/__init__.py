@@ -1,0 +1,3 @@
+"""A trainer for hybrid language models."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,62 @@
+"""Terminal output: a live bar on a terminal, and plain lines when piped."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+__all__ = ["console", "track"]
+
+# Markup is off because paths and config values may hold square brackets.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+class Advance(Protocol):
+    def __call__(self, amount: float = 1, status: str = "") -> None: ...
+
+
+@contextmanager
+def track(description: str, total: float | None, done: float = 0) -> Iterator[Advance]:
+    """Show the progress of a long job. `total` is None when its size is unknown."""
+    if not console.is_terminal:
+        yield _PlainLines(description, total, done)
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+        TimeRemainingColumn(),
+    )
+    with Progress(*columns, console=console, refresh_per_second=4) as progress:
+        task = progress.add_task(description, total=total, completed=done, status="")
+        yield lambda amount=1, status="": progress.update(task, advance=amount, status=status)
+
+
+class _PlainLines:
+    def __init__(self, description: str, total: float | None, done: float) -> None:
+        self.description = description
+        self.total = total
+        self.done = self.done_at_last_line = done
+        self.last_line = time.monotonic()
+
+    def __call__(self, amount: float = 1, status: str = "") -> None:
+        self.done += amount
+        now = time.monotonic()
+        finished = self.total is not None and self.done - amount < self.total <= self.done
+        if now - self.last_line < SECONDS_BETWEEN_LINES and not (finished and status):
+            return
+        parts = [self.description, f"{self.done / self.total:4.0%}" if self.total else f"{self.done:,.0f}"]
+        if status:
+            parts.append(status)
+        if self.total and self.done_at_last_line < self.done < self.total:
+            pace = (now - self.last_line) / (self.done - self.done_at_last_line)
+            parts.append(f"{timedelta(seconds=round(pace * (self.total - self.done)))} left")
+        console.print("  ".join(parts))
+        self.last_line, self.done_at_last_line = now, self.done

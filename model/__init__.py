@@ -1,0 +1,1 @@
+"""The network: config, stack, streams, mixers, Megatron specs and regions."""

@@ -1,0 +1,21 @@
+"""The projection that every module uses."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = ["Linear"]
+
+
+class Linear(nn.Linear):
+    """A linear layer with fp32 masters that computes in its input's dtype.
+
+    Casting here, and not with autocast or FSDP2's mixed precision, leaves the small parameters
+    that need fp32 (`dt_bias`, mixing logits, routers) unrounded.
+    """
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
+        super().__init__(in_features, out_features, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.linear(x, self.weight.to(x.dtype), bias)

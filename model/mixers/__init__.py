@@ -1,0 +1,1 @@
+"""Sublayer bodies: plain modules from [batch, seq, width] to the same shape."""
