@@ -1,0 +1,115 @@
+"""The mHC ops: check the arguments, pick a backend, run it."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from hydralm.kernels.backend import Choice, choose
+from hydralm.kernels.mhc import reference
+from hydralm.kernels.mhc.operands import Carry, Normalization, Projection
+
+MAX_STREAMS = 8
+
+
+def select_backend(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> Choice:
+    """The backend that every op here takes for `n` streams of this width."""
+    return choose("mhc", backend, device, {})
+
+
+def static_read(
+    streams: Tensor,
+    log_alpha: Tensor,
+    norm: Normalization | None = None,
+    *,
+    iterations: int = 5,
+    backend: str = "auto",
+) -> tuple[Tensor, Carry]:
+    """norm(Σ_j M[0,j]·streams_j) with M = Sinkhorn(log_alpha), and the carry for `write`."""
+    _check_streams(streams, norm)
+    _check_iterations(iterations)
+    n = streams.shape[2]
+    _check_tensor("log_alpha", log_alpha, (n, n), streams)
+    return _implementation(streams, backend).static_read(streams, log_alpha, norm, iterations)
+
+
+def dynamic_read(
+    streams: Tensor,
+    projection: Projection,
+    norm: Normalization | None = None,
+    *,
+    iterations: int = 20,
+    backend: str = "auto",
+) -> tuple[Tensor, Carry]:
+    """norm(Σ_i pre_i·streams_i) with maps computed from each token, and the carry for `write`."""
+    _check_streams(streams, norm)
+    _check_iterations(iterations)
+    n = streams.shape[2]
+    _check_projection(projection, streams, rows=n * (n + 2), scales=3)
+    return _implementation(streams, backend).dynamic_read(streams, projection, norm, iterations)
+
+
+def write(carry: Carry, update: Tensor, *, backend: str = "auto") -> Tensor:
+    """The new streams: stream j is Σ_i comb_ij·streams_i + post_j·update. Static streams have no comb."""
+    streams = carry.streams
+    _check_streams(streams, None)
+    batch, length, n, width = streams.shape
+    _check_tensor("update", update, (batch, length, width), streams)
+    if len(carry.maps) not in (2, 3):
+        raise ValueError(
+            f"carry.maps must be (pre, post) or (pre, post, comb), not {len(carry.maps)} tensors"
+        )
+    _check_tensor("post", carry.maps[1], (batch, length, n), streams)
+    if len(carry.maps) == 3:
+        _check_tensor("comb", carry.maps[2], (batch, length, n, n), streams)
+    return _implementation(streams, backend).write(carry, update)
+
+
+def collapse(
+    streams: Tensor,
+    projection: Projection | None = None,
+    norm: Normalization | None = None,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """The norm of the streams' mean or, given a projection, of their learned sum."""
+    _check_streams(streams, norm)
+    if projection is not None:
+        _check_projection(projection, streams, rows=streams.shape[2], scales=1)
+    return _implementation(streams, backend).collapse(streams, projection, norm)
+
+
+def _implementation(streams: Tensor, backend: str) -> ModuleType:
+    select_backend(backend, streams.device, streams.dtype, streams.shape[2], streams.shape[3])
+    return reference
+
+
+def _check_streams(streams: Tensor, norm: Normalization | None) -> None:
+    if streams.dim() != 4 or 0 in streams.shape[2:] or not streams.is_floating_point():
+        raise ValueError(
+            f"streams must be floats [batch, seq, n, width], not {streams.dtype} {tuple(streams.shape)}"
+        )
+    if norm is not None:
+        _check_tensor("the norm's weight", norm.weight, (streams.shape[3],), streams)
+        if norm.bias is not None:
+            _check_tensor("the norm's bias", norm.bias, (streams.shape[3],), streams)
+
+
+def _check_projection(projection: Projection, streams: Tensor, rows: int, scales: int) -> None:
+    _check_tensor("fn", projection.fn, (rows, streams.shape[2] * streams.shape[3]), streams)
+    _check_tensor("base", projection.base, (rows,), streams)
+    _check_tensor("scale", projection.scale, (scales,), streams)
+
+
+def _check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], streams: Tensor) -> None:
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {shape} for streams of {tuple(streams.shape)}, not {tuple(tensor.shape)}"
+        )
+    if tensor.device != streams.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the streams are on {streams.device}")
+
+
+def _check_iterations(iterations: int) -> None:
+    if iterations < 1:
+        raise ValueError(f"Sinkhorn needs at least 1 iteration, not {iterations}")

@@ -1,0 +1,20 @@
+"""The residual streams that join the sublayers: static or dynamic mHC, or one plain residual."""
+
+from hydralm.kernels.mhc import Carry
+from hydralm.model.streams.config import StreamsConfig
+from hydralm.model.streams.health import StreamHealth, stream_health
+from hydralm.model.streams.junction import Collapse, Junction, expand_streams, make_collapse, make_junction
+from hydralm.model.streams.recompute import StreamRecomputation
+
+__all__ = [
+    "Carry",
+    "Collapse",
+    "Junction",
+    "StreamHealth",
+    "StreamRecomputation",
+    "StreamsConfig",
+    "expand_streams",
+    "make_collapse",
+    "make_junction",
+    "stream_health",
+]

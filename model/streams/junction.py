@@ -1,0 +1,170 @@
+"""Where the residual streams begin, meet each sublayer, and end."""
+
+import torch
+from torch import Tensor, nn
+
+from hydralm.kernels import mhc
+from hydralm.kernels.backend import Choice
+from hydralm.kernels.mhc import Carry
+from hydralm.model.norm import Norm
+from hydralm.model.streams.config import StreamsConfig
+
+INITIAL_SCALE = 0.01
+# Four streams each start by keeping 87% of themselves: near the identity, yet far from saturation.
+INITIAL_DIAGONAL = 3.0
+
+
+class _Reader(nn.Module):
+    """Reads the streams through a norm, which the kernels fuse."""
+
+    no_weight_decay: tuple[str, ...] = ()
+
+    def __init__(self, width: int, config: StreamsConfig, norm: Norm, backend: str) -> None:
+        super().__init__()
+        self.width = width
+        self.n = config.count
+        self.plain = config.kind == "none"
+        self.backend = backend
+        self.norm = norm
+
+    def reset_parameters(self) -> None:
+        self.norm.reset_parameters()
+
+    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
+        if self.plain:
+            return {}
+        return {"mhc": mhc.select_backend(self.backend, device, dtype, self.n, self.width)}
+
+    def _normalization(self) -> mhc.Normalization:
+        return mhc.Normalization(self.norm.weight, self.norm.bias, self.norm.eps)
+
+
+class Junction(_Reader):
+    """One sublayer's link to the streams [B,T,n,d]. This base class is the plain pre-norm residual."""
+
+    def read(self, streams: Tensor) -> tuple[Tensor, Carry]:
+        """The sublayer's normed input [B,T,d], and the carry that `write` needs."""
+        return self.norm(streams.squeeze(2)), Carry(streams, ())
+
+    def write(self, carry: Carry, update: Tensor) -> Tensor:
+        """The streams after the sublayer. Reads no parameter, so that it can be replayed at any time."""
+        if self.plain:
+            return carry.streams + update.unsqueeze(2)
+        return mhc.write(carry, update, backend=self.backend)
+
+
+class StaticJunction(Junction):
+    """Every token reads and writes with the same weights: row 0 of Sinkhorn(log_alpha)."""
+
+    no_weight_decay = ("log_alpha",)
+
+    def __init__(self, width: int, config: StreamsConfig, norm: Norm, backend: str, index: int) -> None:
+        super().__init__(width, config, norm, backend)
+        self.index = index
+        self.iterations = config.iterations
+        self.log_alpha = nn.Parameter(torch.empty(self.n, self.n))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        _fill(self.log_alpha, torch.stack([_ramp(self.n, self.index + row) for row in range(self.n)]))
+
+    def read(self, streams: Tensor) -> tuple[Tensor, Carry]:
+        return mhc.static_read(
+            streams, self.log_alpha, self._normalization(), iterations=self.iterations, backend=self.backend
+        )
+
+
+class DynamicJunction(Junction):
+    """Every token computes its own read weights, write weights and mixing matrix from its streams."""
+
+    def __init__(self, width: int, config: StreamsConfig, norm: Norm, backend: str, index: int) -> None:
+        super().__init__(width, config, norm, backend)
+        self.index = index
+        self.iterations = config.iterations
+        self.fn, self.base, self.scale = _projection_parameters(
+            self.n * (self.n + 2), self.n * width, scales=3
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        ramp = _ramp(self.n, self.index)
+        _reset_projection(self.fn, self.scale)
+        _fill(
+            self.base, torch.cat([ramp, ramp, INITIAL_DIAGONAL * torch.eye(self.n, device="cpu").flatten()])
+        )
+
+    def read(self, streams: Tensor) -> tuple[Tensor, Carry]:
+        projection = mhc.Projection(self.fn, self.base, self.scale)
+        return mhc.dynamic_read(
+            streams, projection, self._normalization(), iterations=self.iterations, backend=self.backend
+        )
+
+
+class Collapse(_Reader):
+    """From the streams [B,T,n,d] to the finally normed [B,T,d], by their mean."""
+
+    def forward(self, streams: Tensor) -> Tensor:
+        if self.plain:
+            return self.norm(streams.squeeze(2))
+        return mhc.collapse(streams, None, self._normalization(), backend=self.backend)
+
+
+class LearnedCollapse(Collapse):
+    """The same by a sum whose weights each token computes, as in DeepSeek-V4."""
+
+    def __init__(self, width: int, config: StreamsConfig, norm: Norm, backend: str) -> None:
+        super().__init__(width, config, norm, backend)
+        self.fn, self.base, self.scale = _projection_parameters(self.n, self.n * width, scales=1)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        _reset_projection(self.fn, self.scale)
+        nn.init.zeros_(self.base)
+
+    def forward(self, streams: Tensor) -> Tensor:
+        projection = mhc.Projection(self.fn, self.base, self.scale)
+        return mhc.collapse(streams, projection, self._normalization(), backend=self.backend)
+
+
+def expand_streams(x: Tensor, config: StreamsConfig) -> Tensor:
+    """[B,T,d] to [B,T,n,d]. A copy: with other strides the first sublayer would need a graph of its own."""
+    return x.unsqueeze(2).expand(-1, -1, config.count, -1).contiguous()
+
+
+def make_junction(
+    width: int, config: StreamsConfig, norm: Norm, *, backend: str = "auto", index: int = 0
+) -> Junction:
+    """`index`, the sublayer's place in the stack, picks the stream that it favours at first."""
+    config.check(width)
+    if config.kind == "none":
+        return Junction(width, config, norm, backend)
+    junction = DynamicJunction if config.kind == "dynamic" else StaticJunction
+    return junction(width, config, norm, backend, index)
+
+
+def make_collapse(width: int, config: StreamsConfig, norm: Norm, *, backend: str = "auto") -> Collapse:
+    config.check(width)
+    collapse = LearnedCollapse if config.kind == "dynamic" else Collapse
+    return collapse(width, config, norm, backend)
+
+
+def _ramp(n: int, favourite: int) -> Tensor:
+    """Logits that all differ, largest for `favourite`: streams that start as copies need them to part."""
+    return torch.linspace(0.5, -0.5, n, device="cpu").roll(favourite)
+
+
+def _projection_parameters(rows: int, columns: int, scales: int) -> tuple[nn.Parameter, ...]:
+    return tuple(nn.Parameter(torch.empty(shape)) for shape in [(rows, columns), (rows,), (scales,)])
+
+
+def _reset_projection(fn: Tensor, scale: Tensor) -> None:
+    nn.init.normal_(fn, std=fn.shape[1] ** -0.5)
+    nn.init.constant_(scale, INITIAL_SCALE)
+
+
+@torch.no_grad()
+def _fill(parameter: Tensor, values: Tensor) -> None:
+    parameter.copy_(values)
