@@ -1,0 +1,164 @@
+"""The weights of a layer's routed experts, and the copies of them that the kernels read."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hydralm.kernels import mxfp4
+from hydralm.kernels.backend import Choice
+from hydralm.kernels.experts import ExpertWeights, routed_experts, select_backend
+from hydralm.kernels.mxfp4 import BLOCK, SCALE_RULES, Packed
+from hydralm.model.settings import require, require_choice
+
+__all__ = ["SCALE_RULES", "WEIGHT_MODES", "ExpertBank", "QuantisationError"]
+
+WEIGHT_MODES = ("bf16", "mxfp4", "mxfp4_frozen")
+PROJECTIONS = ("gate_up_proj", "down_proj")
+
+
+class QuantisationError(NamedTuple):
+    relative_error: Tensor  # ‖decoded − master‖ / ‖master‖
+    clipped_fraction: Tensor  # of the masters, those beyond their block's largest code
+
+
+class ExpertBank(nn.Module):
+    """SwiGLU experts, in gpt-oss's names and order: even rows of `gate_up_proj` gate the odd ones.
+
+    | `weights`    | state dict                        | multiplies by                  |
+    | bf16         | fp32 masters [experts, out, in]   | the masters, in x's dtype      |
+    | mxfp4        | the same                          | their MXFP4 codes              |
+    | mxfp4_frozen | `…_blocks` and `…_scales`         | those                          |
+
+    Each mode also loads the other modes' state dicts. Call `repack` whenever the masters change.
+    """
+
+    def __init__(
+        self,
+        experts: int,
+        width: int,
+        hidden: int,
+        *,
+        weights: str = "mxfp4",
+        scale_rule: str = "even",
+        backend: str = "auto",
+        residual_branches: int = 1,
+    ) -> None:
+        super().__init__()
+        require_choice("model.moe.weights", weights, WEIGHT_MODES)
+        require_choice("model.moe.scale_rule", scale_rule, SCALE_RULES)
+        for key, size in (("model.width", width), ("model.moe.width", hidden)):
+            fix = f"must be a multiple of {BLOCK} for MXFP4 experts; or use model.moe.weights=bf16"
+            require(weights == "bf16" or size % BLOCK == 0, key, size, fix)
+        self.weights, self.scale_rule, self.backend = weights, scale_rule, backend
+        self.residual_branches = residual_branches
+        self.shapes = {"gate_up_proj": (experts, 2 * hidden, width), "down_proj": (experts, width, hidden)}
+        self.frozen = weights == "mxfp4_frozen"
+        self.quantised = weights != "bf16"
+        for name, shape in self.shapes.items():
+            blocks, scales = Packed.empty(shape) if self.quantised else (None, None)
+            self.register_parameter(name, None if self.frozen else nn.Parameter(torch.empty(shape)))
+            self.register_buffer(f"{name}_blocks", blocks, persistent=self.frozen)
+            self.register_buffer(f"{name}_scales", scales, persistent=self.frozen)
+            self.register_buffer(f"{name}_bf16", None, persistent=False)
+            self.register_buffer(f"{name}_fragments", None, persistent=False)
+        self.reset_parameters()
+
+    @property
+    def weight_count(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes.values())
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws as `Linear` does, with the output scaled down for depth, and the same in every mode."""
+        for name, gain in zip(PROJECTIONS, (1.0, self.residual_branches**-0.5), strict=True):
+            shape = self.shapes[name]
+            values = torch.empty(shape, device=self._device) if self.frozen else getattr(self, name)
+            bound = gain / math.sqrt(shape[2])
+            nn.init.uniform_(values, -bound, bound)
+            if self.frozen and not values.is_meta:
+                self._quantise(values, self._packed(name))
+        self.repack(self.quantised)
+
+    @torch.no_grad()
+    def repack(self, quantise: bool = True) -> None:
+        """Refresh, in place, what the kernels read: once after each optimizer step.
+
+        With `quantise=False` an `mxfp4` bank computes like a `bf16` one. Changing that argument
+        changes which buffers `forward` reads, so a CUDA graph must then be captured again.
+        """
+        self.quantised = self.frozen or (self.weights == "mxfp4" and quantise)
+        if self._device.type == "meta":
+            return
+        for name in PROJECTIONS:
+            master, cast = getattr(self, name), getattr(self, f"{name}_bf16")
+            if self.quantised or not master.is_cuda:
+                cast = None
+            else:
+                cast = master.bfloat16() if cast is None else cast.copy_(master)
+            setattr(self, f"{name}_bf16", cast)
+            if self.quantised and not self.frozen:
+                self._quantise(master, self._packed(name))
+
+    def forward(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
+        """x [tokens, width]; expert_ids and gates [tokens, k]."""
+        return routed_experts(x, expert_ids, gates, *self._operands(x.dtype), backend=self.backend)
+
+    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
+        return {"experts": select_backend(self.backend, device, dtype, *self._operands(dtype))}
+
+    @torch.no_grad()
+    def quantisation_error(self) -> QuantisationError:
+        """How far the weights in use are from the masters: zeros where nothing is being quantised."""
+        error, norm, clipped = torch.zeros(3, device=self._device)
+        if self.frozen or not self.quantised:
+            return QuantisationError(error, clipped)
+        for name in PROJECTIONS:
+            master, packed = getattr(self, name), self._packed(name)
+            error += (mxfp4.dequantise(packed) - master).square().sum()
+            norm += master.square().sum()
+            clipped += mxfp4.clipped(master, packed.scales).sum()
+        return QuantisationError((error / norm).sqrt(), clipped / self.weight_count)
+
+    def extra_repr(self) -> str:
+        experts, width, hidden = self.shapes["down_proj"]
+        return f"{experts=}, {width=}, {hidden=}, weights={self.weights}"
+
+    @property
+    def _device(self) -> torch.device:
+        return (self._packed("down_proj").blocks if self.frozen else self.get_parameter("down_proj")).device
+
+    def _packed(self, name: str) -> Packed:
+        return Packed(getattr(self, f"{name}_blocks"), getattr(self, f"{name}_scales"))
+
+    def _quantise(self, values: Tensor, out: Packed | None = None) -> Packed:
+        # Both quantisers give the same bytes, and a bank may be built on a CPU before it moves.
+        backend = "torch" if self.backend == "torch" else "auto"
+        return mxfp4.quantise(values, self.scale_rule, out=out, backend=backend)
+
+    def _operands(self, dtype: torch.dtype) -> list[ExpertWeights]:
+        operands = []
+        for name in PROJECTIONS:
+            master, cast = getattr(self, name), getattr(self, f"{name}_bf16")
+            if self.quantised:
+                blocks, scales = self._packed(name)
+                operands.append(ExpertWeights(blocks, scales, master, getattr(self, f"{name}_fragments")))
+            else:
+                values = cast if cast is not None and cast.dtype == dtype else master
+                operands.append(ExpertWeights(values, master=master))
+        return operands
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for key in (prefix + name for name in PROJECTIONS):
+            blocks, scales = f"{key}_blocks", f"{key}_scales"
+            if blocks in state_dict and scales in state_dict:
+                packed = Packed(state_dict[blocks], state_dict[scales])
+                packed.check()
+                if not self.frozen:
+                    state_dict[key] = mxfp4.dequantise(packed)
+                    del state_dict[blocks], state_dict[scales]
+            elif self.frozen and key in state_dict:
+                state_dict[blocks], state_dict[scales] = self._quantise(state_dict.pop(key))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self.repack(self.quantised)
