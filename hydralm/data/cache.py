@@ -1,0 +1,120 @@
+"""A cache of folders, each of which appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from hydralm.console import console
+from hydralm.errors import UserError
+
+# Raise this when the files change, and also when the same input would now give other tokens.
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+_LARGE_FILE_BYTES = 64 << 20
+# A file written this recently could change again within the same tick of a coarse file system clock.
+_SETTLED_SECONDS = 2.0
+
+Facts = dict[str, Any]
+
+
+def digest(*content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    """Changes with every edit: ctime does even when a tool puts the modification time back."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+class Cache:
+    def __init__(self, root: Path) -> None:
+        self.root = root / f"v{FORMAT_VERSION}"
+
+    def entry(self, kind: str, key: object, build: Callable[[Path], Facts]) -> tuple[Path, Facts]:
+        """The folder for `key`, and the facts that `build` returned when it filled that folder."""
+        folder = self.root / kind / digest(key)
+        facts = _facts_if_whole(folder)
+        if facts is not None:
+            return folder, facts
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(folder):
+                facts = _facts_if_whole(folder)
+                return folder, _build(folder, build) if facts is None else facts
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the token cache in {self.root}: {error.strerror or error}. "
+                "Set data.cache_dir to a folder that is writable and has room."
+            ) from error
+
+    def file_digest(self, path: Path) -> str:
+        """A hash of the file's bytes. That of a large file is remembered until the file changes."""
+        try:
+            stat = path.stat()
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        if stat.st_size < _LARGE_FILE_BYTES or time.time() - stat.st_ctime < _SETTLED_SECONDS:
+            return _hash_file(path)
+        key = [str(path.resolve()), file_version(path)]
+        return self.entry("digests", key, lambda _: {"sha256": _hash_file(path)})[1]["sha256"]
+
+
+def _hash_file(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _facts_if_whole(folder: Path) -> Facts | None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
+        return manifest["facts"] if whole else None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=10)
+    except Timeout:
+        console.print(f"Waiting for another process to finish preparing {folder}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
+    # Under the lock, these can only be damaged, or left by a process that was killed.
+    for remains in [folder, *folder.parent.glob(f"{folder.name}.partial-*")]:
+        shutil.rmtree(remains, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{folder.name}.partial-", dir=folder.parent) as private:
+        # The temporary folder is the owner's alone; one made inside it has the usual permissions.
+        draft = Path(private) / "draft"
+        draft.mkdir()
+        facts = build(draft)
+        sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
+        manifest = {"format_version": FORMAT_VERSION, "sizes": sizes, "facts": facts}
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        for file in draft.iterdir():
+            with file.open("r+b") as written:
+                os.fsync(written.fileno())
+        draft.rename(folder)
+    return facts

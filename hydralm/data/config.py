@@ -1,0 +1,133 @@
+"""The schema of the config key `data`."""
+
+import io
+import os
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+
+from hydralm.model.settings import SettingError, require, require_choice, require_positive
+
+FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
+TEXT_UNITS = ("auto", "file", "passage", "paragraph", "line")
+
+_TEXT_SETTINGS = ("max_tokens", "max_document_mb")
+_FILE_SETTINGS = ("format", "encoding", "delimiter", "quoted", "text_unit")
+_SETTINGS_OF_KIND = {
+    "stdlib": _TEXT_SETTINGS,
+    "files": ("path", "column", *_FILE_SETTINGS, *_TEXT_SETTINGS),
+    "hf": ("path", "column", "config", "split", "revision", *_TEXT_SETTINGS),
+    "indexed": ("path",),
+}
+_PATH_OF_KIND = {
+    "files": "a file, a folder or a glob",
+    "hf": "a data set on the hub, or a local folder",
+    "indexed": "a Megatron .bin/.idx pair, a folder of them or a glob",
+}
+
+
+@dataclass
+class SourceConfig:
+    """Where documents come from, and how to read them."""
+
+    kind: str | None = None  # stdlib, files, hf or indexed; in a blend, None follows data.kind
+    path: str | None = None
+    weight: float | None = None  # in a blend: this source's relative share of the training tokens
+    column: str = "text"
+    max_tokens: int | None = None  # stop reading after this many
+    max_document_mb: float = 10.0
+
+    format: str | None = None  # None goes by each file's extension
+    encoding: str | None = None  # of the files that are not Unicode
+    delimiter: str | None = None  # None takes it from the header row
+    quoted: bool = True  # whether " encloses a cell in CSV and TSV
+    text_unit: str = "auto"  # what makes a document in plain text
+
+    config: str | None = None
+    split: str = "train"
+    revision: str | None = None
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    """One source, or a `blend` of several, and what all sources share."""
+
+    kind: str | None = "stdlib"
+    blend: list[SourceConfig] = field(default_factory=list)
+    tokenizer: str | None = None  # a hub name, a file or a folder; None trains one
+    eod_token: str | None = None  # the named tokenizer's end-of-document token; None looks it up
+    validation_fraction: float = 0.02
+    cache_dir: str | None = None  # None is hydralm/ in the user's cache folder
+
+    def check(self) -> None:
+        fraction = self.validation_fraction
+        require(0 < fraction <= 1, "data.validation_fraction", fraction, "must be above 0 and at most 1")
+        if self.tokenizer is None:
+            require(self.eod_token is None, "data.eod_token", self.eod_token, "needs data.tokenizer")
+        if self.blend:
+            self._check_blend()
+        else:
+            require(self.weight is None, "data.weight", self.weight, "applies only inside data.blend")
+        for key, source in self.sources().items():
+            _check_source(key, source)
+
+    def sources(self) -> dict[str, SourceConfig]:
+        """Each source, by the config key that messages about it name."""
+        if not self.blend:
+            return {"data": SourceConfig(**{f.name: getattr(self, f.name) for f in fields(SourceConfig)})}
+        default_kind = "files" if self.kind == "stdlib" else self.kind
+        return {
+            f"data.blend.{index}": replace(source, kind=source.kind or default_kind)
+            for index, source in enumerate(self.blend)
+        }
+
+    def cache_folder(self) -> Path:
+        if self.cache_dir is not None:
+            return Path(self.cache_dir).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydralm"
+
+    def _check_blend(self) -> None:
+        for name, value in _changed_settings(self).items():
+            raise SettingError(f"data.{name}={value} has no effect beside data.blend: set it in an entry.")
+        if len({source.weight is None for source in self.blend}) > 1:
+            raise SettingError("data.blend needs a weight on every entry, or on none to blend by size.")
+
+
+def _changed_settings(source: SourceConfig) -> dict[str, object]:
+    return {
+        f.name: getattr(source, f.name)
+        for f in fields(SourceConfig)
+        if f.name != "kind" and getattr(source, f.name) != f.default
+    }
+
+
+def _check_source(key: str, source: SourceConfig) -> None:
+    kind = str(source.kind)
+    require_choice(f"{key}.kind", kind, _SETTINGS_OF_KIND)
+    selector = "data=" if key == "data" else f"{key}.kind="
+    for name, value in _changed_settings(source).items():
+        if name != "weight" and name not in _SETTINGS_OF_KIND[kind]:
+            takers = " or ".join(selector + k for k, names in _SETTINGS_OF_KIND.items() if name in names)
+            raise SettingError(f"{key}.{name}={value} has no effect with {selector}{kind}: use {takers}.")
+    if kind in _PATH_OF_KIND and not source.path:
+        raise SettingError(f"{selector}{kind} needs {key}.path: {_PATH_OF_KIND[kind]}.")
+
+    for name in ("weight", "max_tokens", "max_document_mb"):
+        if getattr(source, name) is not None:
+            require_positive(f"{key}.{name}", getattr(source, name))
+    require_choice(f"{key}.text_unit", source.text_unit, TEXT_UNITS)
+    if source.format is not None:
+        require_choice(f"{key}.format", source.format, FORMATS)
+    if source.delimiter is not None:
+        usable = len(source.delimiter) == 1 and source.delimiter not in '"\r\n'
+        require(usable, f"{key}.delimiter", source.delimiter, "must be one character, and not a quote")
+    if source.encoding is not None:
+        fix = "must name a text encoding, such as cp1252 or shift_jis"
+        require(_is_text_encoding(source.encoding), f"{key}.encoding", source.encoding, fix)
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding=name)
+    except LookupError:
+        return False
+    return True

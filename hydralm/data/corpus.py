@@ -1,0 +1,97 @@
+"""A prepared corpus: its sources' tokens, their shares, and the tokenizer."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from hydralm.data.cache import digest
+from hydralm.data.readers.reading import describe_skipped
+from hydralm.data.samples import TrainSamples, ValidationSamples
+from hydralm.data.store import TokenStore
+from hydralm.data.tokenizer import Tokenizer
+from hydralm.errors import UserError
+
+_TYPICAL_BYTES_PER_TOKEN = 4
+
+
+class Corpus:
+    """What `prepare` returns. Without `weights`, sources are blended by their size."""
+
+    def __init__(
+        self, stores: Sequence[TokenStore], weights: Sequence[float] | None, tokenizer: Tokenizer
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._stores = stores
+        # Through str, 0.3 and 0.1 are exactly the blend that 3 and 1 are.
+        parts = [Fraction(str(part)) for part in weights or [max(1, s.train_tokens) for s in stores]]
+        self._shares = [part / sum(parts) for part in parts]
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal when the tokens, the tokenizer, the split and the blend are, wherever the files lie."""
+        sources = [
+            ([shard.content for shard in store.shards], float(store.validation_fraction), str(share))
+            for store, share in zip(self._stores, self._shares, strict=True)
+        ]
+        return digest(self.tokenizer.fingerprint, sources)
+
+    @property
+    def train_tokens(self) -> int:
+        return sum(store.train_tokens for store in self._stores)
+
+    def describe(self) -> str:
+        lines = []
+        for store, share in zip(self._stores, self._shares, strict=True):
+            name = store.name if len(self._stores) == 1 else f"{store.name} ({float(share):.1%} of the blend)"
+            lines.append(
+                f"{name}: {store.train_tokens:,} tokens in {len(store.train_documents):,} documents, and "
+                f"{store.validation_tokens:,} in {len(store.validation_documents):,} held out."
+                + describe_skipped(store.skipped)
+            )
+        vocabulary = f"Vocabulary of {self.tokenizer.vocab_size:,}, end of document {self.tokenizer.eod}"
+        if not self.tokenizer.has_text:
+            vocabulary += ", as the ids suggest. Set data.tokenizer to get text and bits per byte"
+        return "\n".join([*lines, vocabulary + "."])
+
+    def unigram_entropy(self) -> float:
+        """The loss, in nats, of predicting each token from its frequency in the blend."""
+        frequencies = sum(
+            float(share) * store.frequencies(self.tokenizer.vocab_size)
+            for store, share in zip(self._stores, self._shares, strict=True)
+        )
+        seen = np.extract(frequencies > 0, frequencies)
+        return float(-(seen * np.log(seen)).sum())
+
+    def epochs(self, tokens: int) -> float:
+        """How many times a run of `tokens` goes through its most repeated source."""
+        return max(
+            float(tokens * share / store.train_tokens) if store.train_tokens else math.inf
+            for store, share in zip(self._stores, self._shares, strict=True)
+        )
+
+    def train_samples(self, seq_len: int, seed: int) -> TrainSamples:
+        for store in self._stores:
+            if store.validation_fraction == 1:
+                raise UserError("data.validation_fraction=1 leaves nothing to train on. Lower it.")
+            if store.train_tokens < seq_len:
+                missing = seq_len - store.train_tokens
+                raise UserError(
+                    f"{store.name} is too small: it has {store.train_tokens:,} tokens to train on, and one "
+                    f"sequence takes {seq_len:,}. Add at least {missing:,} tokens (about "
+                    f"{missing * _TYPICAL_BYTES_PER_TOKEN:,} bytes of text), or lower train.seq_len."
+                )
+        return TrainSamples(self._stores, self._shares, self.tokenizer, seq_len, seed)
+
+    def validation_samples(self, seq_len: int, max_tokens: int | None = None) -> ValidationSamples:
+        """At most `max_tokens` held-out tokens, divided between the sources by their shares."""
+        for store in self._stores:
+            if not store.validation_tokens:
+                raise UserError(
+                    f"{store.name} is too small: it has one distinct document, and validation holds out "
+                    f"whole documents. At least 2 are needed, with {seq_len:,} tokens (about "
+                    f"{seq_len * _TYPICAL_BYTES_PER_TOKEN:,} bytes of text) left to train on. "
+                    "data.text_unit=paragraph or line divides plain text into more documents."
+                )
+        return ValidationSamples(self._stores, self._shares, self.tokenizer, seq_len, max_tokens)

@@ -1,0 +1,50 @@
+"""`prepare`: from a config to a corpus, doing only the work that the cache lacks."""
+
+from hydralm.data.cache import Cache
+from hydralm.data.config import DataConfig
+from hydralm.data.corpus import Corpus
+from hydralm.data.indexed_source import IndexedSource, ids_only_tokenizer
+from hydralm.data.named_tokenizer import named_tokenizer
+from hydralm.data.sources import TextSource, text_source
+from hydralm.data.tokenizer import Tokenizer
+from hydralm.data.tokenizing import tokenize
+from hydralm.data.trained_tokenizer import trained_tokenizer
+from hydralm.model.settings import SettingError
+
+Source = TextSource | IndexedSource
+
+
+def prepare(config: DataConfig, vocab_size: int, tokenizer: Tokenizer | None = None) -> Corpus:
+    """Tokenise the configured sources, or find their tokens in the cache.
+
+    The tokenizer is the one passed, else the one `config` names, else a new BPE of `vocab_size` tokens.
+    """
+    config.check()
+    cache = Cache(config.cache_folder())
+    fraction = config.validation_fraction
+    if tokenizer is None and config.tokenizer is not None:
+        tokenizer = named_tokenizer(config.tokenizer, config.eod_token)
+    sources: list[Source] = [
+        IndexedSource(key, source, cache) if source.kind == "indexed" else text_source(key, source, cache)
+        for key, source in config.sources().items()
+    ]
+    if tokenizer is None:
+        tokenizer = _new_tokenizer(sources, vocab_size, fraction, cache)
+    stores = [
+        source.store(tokenizer, fraction)
+        if isinstance(source, IndexedSource)
+        else tokenize(source, tokenizer, fraction, cache)
+        for source in sources
+    ]
+    weights = [source.weight for source in config.blend if source.weight is not None]
+    return Corpus(stores, weights or None, tokenizer)
+
+
+def _new_tokenizer(sources: list[Source], vocab_size: int, fraction: float, cache: Cache) -> Tokenizer:
+    texts = [source for source in sources if isinstance(source, TextSource)]
+    indexed = [source for source in sources if isinstance(source, IndexedSource)]
+    if texts and indexed:
+        raise SettingError(
+            "data.blend mixes text with token files: set data.tokenizer to the one that made those files."
+        )
+    return trained_tokenizer(texts, vocab_size, fraction, cache) if texts else ids_only_tokenizer(indexed)

@@ -1,0 +1,74 @@
+"""Reading documents from files, as people save them."""
+
+import lzma
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+from hydralm.data.config import SourceConfig
+from hydralm.data.readers.json_records import read_json, read_json_lines
+from hydralm.data.readers.reading import Reading
+from hydralm.data.readers.streams import COMPRESSION_SUFFIXES, inner_name
+from hydralm.data.readers.tables import read_delimited, read_parquet
+from hydralm.data.readers.text import read_text
+from hydralm.errors import UserError
+
+__all__ = ["data_files", "format_of", "read_file"]
+
+_FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".json": "json",
+    ".csv": "csv",
+}
+_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+
+
+def format_of(name: str) -> str | None:
+    path = PurePath(name.lower())
+    if path.suffix in COMPRESSION_SUFFIXES:
+        path = path.with_suffix("")
+    return _FORMAT_OF_SUFFIX.get(path.suffix)
+
+
+def data_files(key: str, config: SourceConfig, files: list[Path]) -> list[Path]:
+    """Which of a folder's files to read. Beside tables or records, a README describes the data."""
+    if config.format is None:
+        known = [file for file in files if format_of(file.name) or file.suffix.lower() == ".zip"]
+        if not known:
+            suffixes = ", ".join(sorted({file.suffix or "(none)" for file in files})[:10])
+            raise UserError(
+                f"{key}.path={config.path} has no file of a known format, only the extensions {suffixes}. "
+                f"Pick files with a glob, or set {key}.format=text to read them all as text."
+            )
+        files = known
+    data = [file for file in files if file.stem.lower() not in _ABOUT_THE_DATA]
+    return data if any((config.format or format_of(file.name)) != "text" for file in data) else files
+
+
+def read_file(path: Path, reading: Reading, alone: bool) -> Iterator[str]:
+    """The documents of one file. `alone` says that it is its source's only one."""
+    config = reading.config
+    try:
+        match config.format or format_of(inner_name(path)):
+            case "json":
+                yield from read_json(path, reading)
+            case "jsonl":
+                yield from read_json_lines(path, reading)
+            case "csv":
+                yield from read_delimited(path, reading, ",")
+            case "tsv":
+                yield from read_delimited(path, reading, "\t")
+            case "parquet":
+                yield from read_parquet(path, reading)
+            case _:
+                # One document could not be split into training and validation.
+                automatic = "passage" if alone else "file"
+                yield from read_text(
+                    path, reading, automatic if config.text_unit == "auto" else config.text_unit
+                )
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise UserError(f"Cannot read {path}, which may be damaged or cut short: {error}.") from error

@@ -1,0 +1,164 @@
+"""Sources of text: local files, a hub data set, or Python's standard library."""
+
+import glob
+import os
+import sysconfig
+import tempfile
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from hydralm.data.cache import Cache, digest, file_version
+from hydralm.data.config import SourceConfig
+from hydralm.data.hub import quiet_datasets, summary
+from hydralm.data.paths import find_files
+from hydralm.data.readers import data_files, format_of, read_file
+from hydralm.data.readers.reading import Reading, describe_skipped
+from hydralm.errors import UserError
+
+
+class TextSource(ABC):
+    """`files` are the local files that the text comes from, if it is local."""
+
+    def __init__(self, key: str, config: SourceConfig, cache: Cache, name: str, files: list[Path]) -> None:
+        self.key = key
+        self.config = config
+        self.name = name
+        self.files = files
+        self.skipped: Counter[str] = Counter()  # records, by reason, in the latest reading
+        self.skipped_files: dict[str, int] = {}
+        self._digests = [cache.file_digest(file) for file in files]
+        self._versions = [file_version(file) for file in files]
+
+    @property
+    def content_key(self) -> str:
+        """Changes with the documents, and not with the place of the files."""
+        return digest(asdict(self.config) | {"path": None, "weight": None}, self._digests, self._layout())
+
+    @property
+    def size(self) -> int | None:
+        """The bytes that `read` reports in all, if they are known."""
+        return sum(file.stat().st_size for file in self.files)
+
+    def read(self, advance: Callable[[float], None]) -> Generator[str, None, None]:
+        self.skipped = Counter()
+        empty = True
+        for text in self._documents(Reading(self.key, self.config, self.skipped, advance)):
+            empty = False
+            yield text
+        if empty:
+            raise UserError(
+                f"{self.name} has no text. At least 2 documents are needed, with more tokens than "
+                f"train.seq_len.{describe_skipped(self.skipped)}"
+            )
+
+    def check_unchanged(self) -> None:
+        """What is made from a file that changed while it was read must not be cached under its old hash."""
+        for file, version in zip(self.files, self._versions, strict=True):
+            if not file.exists() or file_version(file) != version:
+                raise UserError(f"{file} changed while it was being read. Run again once it is complete.")
+
+    @abstractmethod
+    def _layout(self) -> object:
+        """What decides the documents, beside the settings and the files' bytes."""
+
+    @abstractmethod
+    def _documents(self, reading: Reading) -> Iterator[str]: ...
+
+
+def text_source(key: str, config: SourceConfig, cache: Cache) -> TextSource:
+    kinds = {"files": _Files, "hf": _HubDataset, "stdlib": _StandardLibrary}
+    constructor: Callable[[str, SourceConfig, Cache], TextSource] = kinds[str(config.kind)]
+    return constructor(key, config, cache)
+
+
+class _Files(TextSource):
+    def __init__(self, key: str, config: SourceConfig, cache: Cache) -> None:
+        path = str(config.path)
+        found = find_files(key, path)
+        files = data_files(key, config, found) if Path(path).expanduser().is_dir() else found
+        super().__init__(key, config, cache, path, files)
+        if len(files) < len(found):
+            self.skipped_files = {"files that are not data": len(found) - len(files)}
+
+    def _layout(self) -> object:
+        return [format_of(file.name) for file in self.files]
+
+    def _documents(self, reading: Reading) -> Iterator[str]:
+        for file in self.files:
+            yield from read_file(file, reading, alone=len(self.files) == 1)
+
+
+class _HubDataset(TextSource):
+    def __init__(self, key: str, config: SourceConfig, cache: Cache) -> None:
+        path = str(config.path)
+        self.folder = Path(path).expanduser()
+        if self.folder.is_file():
+            raise UserError(f"{key}.path={path} is a file. Read it with data=files.")
+        local = self.folder.is_dir() or path.startswith((".", "/", "~"))
+        super().__init__(key, config, cache, path, find_files(key, path) if local else [])
+
+    @property
+    def size(self) -> None:
+        return None
+
+    def _layout(self) -> object:
+        # In a local folder, the files' names say which split they belong to.
+        return [file.relative_to(self.folder).as_posix() for file in self.files] or self.name
+
+    def _documents(self, reading: Reading) -> Iterator[str]:
+        config = self.config
+        try:
+            with quiet_datasets() as datasets:
+                if (self.folder / "dataset_dict.json").exists():
+                    rows = datasets.load_from_disk(str(self.folder / config.split))
+                elif (self.folder / "state.json").exists():
+                    rows = datasets.load_from_disk(str(self.folder))
+                else:
+                    path = str(self.folder.resolve()) if self.files else self.name
+                    rows = datasets.load_dataset(
+                        path, config.config, split=config.split, revision=config.revision, streaming=True
+                    )
+                if rows.column_names:
+                    # The other columns may be large, or need decoders that are not installed.
+                    rows = rows.select_columns([reading.require_column(self.name, rows.column_names)])
+                for text in reading.records(self.name, "row", enumerate(rows, 1)):
+                    reading.advance(len(text))
+                    yield text
+        except UserError:
+            raise
+        except Exception as error:  # `datasets` passes on those of its file systems and parsers
+            raise UserError(f"Cannot read the data set {self.name}: {summary(error)}") from error
+
+
+class _StandardLibrary(TextSource):
+    _LEFT_OUT = ("site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__")
+    # These describe the installation, and would make the corpus differ from machine to machine.
+    _GENERATED = ("_sysconfig", "sitecustomize", "config-")
+
+    def __init__(self, key: str, config: SourceConfig, cache: Cache) -> None:
+        root = sysconfig.get_path("stdlib")
+        files: list[Path] = []
+        for parent, folders, names in os.walk(root):
+            folders[:] = [name for name in folders if self._wanted(name)]
+            files += [Path(parent, name) for name in names if name.endswith(".py") and self._wanted(name)]
+        if not files:
+            raise UserError(f"This Python has no .py files in {root}. Use data=files data.path=YOUR_TEXT.")
+        super().__init__(key, config, cache, "Python's standard library", sorted(files, key=Path.as_posix))
+
+    def _wanted(self, name: str) -> bool:
+        return name not in self._LEFT_OUT and not name.startswith(self._GENERATED)
+
+    def _layout(self) -> None:
+        return None
+
+    def _documents(self, reading: Reading) -> Iterator[str]:
+        # Unlike load_dataset("text"), from_text does not report to a download counter.
+        with quiet_datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
+            paths = [glob.escape(str(file)) for file in self.files]
+            rows = datasets.IterableDataset.from_text(paths, sample_by="document", cache_dir=scratch)
+            for text in reading.records(self.name, "file", enumerate(rows, 1)):
+                reading.advance(len(text))
+                yield text

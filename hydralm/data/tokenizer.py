@@ -1,0 +1,170 @@
+"""The tokenizer: text to ids and back, and its files."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, SupportsInt
+
+import numpy as np
+import tokenizers
+
+from hydralm.errors import UserError
+
+FORMAT_VERSION = 1
+SPEC_FILE = "tokenizer.json"
+VOCABULARY_FILE = "vocabulary.json"
+
+
+class Tokenizer:
+    """A vocabulary with an end-of-document token. Text that spells a special token stays text.
+
+    `spec` is the text of a Hugging Face tokenizer.json. Without one, as for token files whose
+    tokenizer is unknown, there are only ids: enough to train, but not to encode text.
+    """
+
+    def __init__(self, spec: str | None, vocab_size: int, eod: int) -> None:
+        self.spec = spec
+        self.vocab_size = vocab_size
+        self.eod = eod
+
+    @classmethod
+    def from_spec(cls, spec: str, eod_tokens: Iterable[str]) -> "Tokenizer":
+        """Documents end with the first of `eod_tokens` in the vocabulary, or else with a new id."""
+        vocab = _Engine(spec).vocab
+        size = max(vocab.values()) + 1
+        eod = next((vocab[token] for token in eod_tokens if token in vocab), size)
+        return cls(spec, max(size, eod + 1), eod)
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Tokenizer":
+        folder = Path(folder)
+        try:
+            saved = json.loads((folder / VOCABULARY_FILE).read_bytes())
+            if saved["format_version"] != FORMAT_VERSION:
+                raise UserError(
+                    f"The tokenizer in {folder} has format version {saved['format_version']}, and this "
+                    f"hydralm reads version {FORMAT_VERSION}. Upgrade hydralm."
+                )
+            spec = (folder / SPEC_FILE).read_bytes().decode() if saved["has_text"] else None
+            tokenizer = cls(spec, saved["vocab_size"], saved["eod"])
+            if tokenizer.fingerprint != saved["fingerprint"]:
+                raise ValueError("its files have changed since they were saved")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"The tokenizer in {folder} is missing or damaged: {error}.") from error
+        return tokenizer
+
+    def save(self, folder: str | Path) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.spec is not None:
+            (folder / SPEC_FILE).write_bytes(self.spec.encode())
+        saved = {
+            "format_version": FORMAT_VERSION,
+            "vocab_size": self.vocab_size,
+            "eod": self.eod,
+            "has_text": self.has_text,
+            "fingerprint": self.fingerprint,
+        }
+        (folder / VOCABULARY_FILE).write_text(json.dumps(saved, indent=2) + "\n")
+
+    @property
+    def has_text(self) -> bool:
+        return self.spec is not None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for equal tokenizers, however their JSON is laid out."""
+        content = [self.spec and json.loads(self.spec), self.vocab_size, self.eod]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text` alone. A model expects `eod` before a document's first token."""
+        return self.encode_batch([text])[0].tolist()
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        """Encodes on all cores."""
+        return [np.array(encoding.ids, np.int32) for encoding in self._engine.encode_batch(texts)]
+
+    def decode(self, ids: Iterable[SupportsInt]) -> str:
+        """The text without special tokens, or the ids as numbers when there are only ids."""
+        kept = [token for token in map(int, ids) if token != self.eod]
+        return self._engine.decode(kept) if self.has_text else " ".join(map(str, kept))
+
+    def has_token(self, token: str) -> bool:
+        return token in self._engine.vocab
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """How many bytes of UTF-8 each id stands for: all 0 if the tokenizer loses some of the text."""
+        lengths = np.zeros(self.vocab_size, np.int64)
+        if self.has_text:
+            for token, length in self._engine.token_bytes().items():
+                lengths[token] = length
+        lengths[self.eod] = 0
+        return lengths
+
+    @cached_property
+    def _engine(self) -> "_Engine":
+        if self.spec is None:
+            raise UserError(
+                "This model was trained on token files without a tokenizer, so it cannot read text. "
+                "Train with data.tokenizer set to the tokenizer that made those files."
+            )
+        return _Engine(self.spec)
+
+
+class _Engine:
+    """One face for `tokenizers` 0.x, which encodes directly, and 1.x, which compiles first."""
+
+    encode_batch: Callable[[list[str]], list[Any]]
+
+    def __init__(self, spec: str) -> None:
+        self.spec = json.loads(spec) | {"padding": None, "truncation": None}
+        self.added = self.spec.get("added_tokens") or []
+        renamed = _hide_special_pieces(self.spec["model"], self.added)
+        library: Any = tokenizers.Tokenizer.from_str(json.dumps(self.spec))
+        if hasattr(library, "compile"):
+            library = library.compile()
+            encode_batch = partial(library.encode_batch, encode_special_tokens=True)
+        else:
+            library.encode_special_tokens = True
+            encode_batch = library.encode_batch_fast
+        self.encode_batch = partial(encode_batch, add_special_tokens=False)
+        self.decode: Callable[[list[int]], str] = library.decode
+        self.vocab: dict[str, int] = {renamed.get(k, k): v for k, v in library.get_vocab().items()}
+
+    def token_bytes(self) -> dict[int, int]:
+        if '"ByteLevel"' in json.dumps(self.spec.get("decoder")):
+            lengths = {token: len(piece) for piece, token in self.vocab.items()}
+        elif self.spec["model"].get("byte_fallback"):
+            lengths = {token: _sentencepiece_bytes(piece) for piece, token in self.vocab.items()}
+        else:
+            return {}
+        return lengths | {t["id"]: 0 if t["special"] else len(t["content"].encode()) for t in self.added}
+
+
+def _sentencepiece_bytes(piece: str) -> int:
+    return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", piece) else len(piece.replace("▁", " ").encode())
+
+
+def _hide_special_pieces(model: dict[str, Any], added: list[dict[str, Any]]) -> dict[str, str]:
+    """Give special tokens names that no text spells, and return the old names by the new.
+
+    `encode_special_tokens` only stops the search for added tokens. A model that looks pieces up
+    whole, such as T5's, would still find "</s>" in its own vocabulary. A BPE needs merges to get there.
+    """
+    if "merges" in model:
+        return {}
+    hidden = {}
+    for token in added:
+        if token["special"] and token["content"] != model.get("unk_token"):
+            name = token["content"]
+            token["content"] = hidden[name] = f"\uffff{name}"
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {hidden.get(piece, piece): token for piece, token in model["vocab"].items()}
+    else:
+        model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+    return {new: old for old, new in hidden.items()}

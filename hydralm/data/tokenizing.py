@@ -1,0 +1,126 @@
+"""Turning a source of text into a cache entry of tokens, a batch at a time."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hydralm.console import track
+from hydralm.data.cache import Cache, Facts
+from hydralm.data.indexed import IndexedFile, token_type, write_index
+from hydralm.data.sources import TextSource
+from hydralm.data.split import KEY_TYPE, text_key
+from hydralm.data.store import COUNTS_FILE, Shard, TokenStore
+from hydralm.data.tokenizer import Tokenizer
+
+_PREFIX = "tokens"
+_KEYS_FILE = "keys.u64"
+_BATCH_CHARACTERS = min(os.cpu_count() or 1, 32) * 500_000
+# What a document costs in memory beside its text, in characters: it keeps batches of tiny ones small.
+_DOCUMENT_OVERHEAD = 100
+
+
+class _Encoded(NamedTuple):
+    tokens: np.ndarray  # end to end, with eod after each document
+    lengths: np.ndarray
+    keys: np.ndarray
+
+    def cut(self, limit: int, eod: int) -> "_Encoded":
+        """The first `limit` tokens, of which the last ends a document."""
+        ends = np.cumsum(self.lengths)
+        count = int(ends.searchsorted(limit)) + 1
+        lengths = np.diff(np.minimum(ends[:count], limit), prepend=0)
+        return _Encoded(np.append(self.tokens[: limit - 1], eod), lengths, self.keys[:count])
+
+
+def tokenize(
+    source: TextSource, tokenizer: Tokenizer, validation_fraction: float, cache: Cache
+) -> TokenStore:
+    key = [source.content_key, tokenizer.fingerprint]
+    entry, facts = cache.entry("tokens", key, partial(_write_entry, source, tokenizer))
+    shard = Shard.open(IndexedFile(entry / _PREFIX), entry, facts["content"])
+    keys = np.fromfile(entry / _KEYS_FILE, KEY_TYPE)
+    return TokenStore(
+        source.name, [shard], keys, validation_fraction, facts["skipped"] | source.skipped_files
+    )
+
+
+def _write_entry(source: TextSource, tokenizer: Tokenizer, entry: Path) -> Facts:
+    dtype = token_type(tokenizer.vocab_size)
+    counts = np.zeros(tokenizer.vocab_size, np.int64)
+    content = hashlib.sha256()
+    with (
+        (entry / f"{_PREFIX}.bin").open("wb") as tokens_file,
+        (entry / _KEYS_FILE).open("wb") as keys_file,
+        tempfile.TemporaryFile(dir=entry) as lengths_file,
+        closing(_encode_source(source, tokenizer)) as batches,
+    ):
+        for batch in batches:
+            tokens = batch.tokens.astype(dtype).tobytes()
+            tokens_file.write(tokens)
+            content.update(tokens)
+            keys_file.write(batch.keys.tobytes())
+            lengths_file.write(batch.lengths.astype("<i4").tobytes())
+            counts += np.bincount(batch.tokens, minlength=len(counts))
+        write_index(entry / f"{_PREFIX}.idx", lengths_file, dtype)
+    source.check_unchanged()
+    np.save(entry / COUNTS_FILE, counts)
+    return {"source": source.name, "content": content.hexdigest(), "skipped": dict(source.skipped)}
+
+
+def _encode_source(source: TextSource, tokenizer: Tokenizer) -> Generator[_Encoded, None, None]:
+    limit = source.config.max_tokens
+    total = 0
+    with (
+        track(f"Tokenising {source.name}", limit or source.size) as advance,
+        closing(source.read(advance if limit is None else lambda _: None)) as texts,
+    ):
+        for batch in _encode_while_reading(_batches(texts, limit), tokenizer):
+            if limit is not None and total + len(batch.tokens) >= limit:
+                yield batch.cut(limit - total, tokenizer.eod)
+                advance(limit - total, f"{limit:,} tokens")
+                return
+            yield batch
+            total += len(batch.tokens)
+            advance(0 if limit is None else len(batch.tokens), f"{total:,} tokens")
+
+
+def _batches(texts: Iterable[str], max_tokens: int | None) -> Iterator[list[str]]:
+    capacity = min(_BATCH_CHARACTERS, max_tokens or _BATCH_CHARACTERS)
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text) + _DOCUMENT_OVERHEAD
+        if size >= capacity:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encode_while_reading(batches: Iterable[list[str]], tokenizer: Tokenizer) -> Iterator[_Encoded]:
+    """The tokenizer's threads encode one batch while this thread reads the next."""
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        previous = None
+        for texts in batches:
+            current = pool.submit(_encode, texts, tokenizer)
+            if previous is not None:
+                yield previous.result()
+            previous = current
+        if previous is not None:
+            yield previous.result()
+
+
+def _encode(texts: list[str], tokenizer: Tokenizer) -> _Encoded:
+    documents = tokenizer.encode_batch(texts)
+    lengths = np.array([len(document) for document in documents])
+    tokens = np.insert(np.concatenate(documents), np.cumsum(lengths), tokenizer.eod)
+    return _Encoded(tokens, lengths + 1, np.array([text_key(text) for text in texts], KEY_TYPE))
