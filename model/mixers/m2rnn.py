@@ -1,0 +1,180 @@
+"""The M2RNN layer (arXiv 2603.14360), with the parameter names of its authors' lm-engine."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hydralm.kernels.backend import Choice
+from hydralm.kernels.m2rnn import CLIP_RULES, m2rnn, select_backend
+from hydralm.model.linear import Linear
+from hydralm.model.norm import Norm
+from hydralm.model.settings import require, require_choice, require_positive
+
+__all__ = ["M2RNN", "M2RNNConfig", "M2RNNState"]
+
+INIT_STD = 0.02
+
+
+@dataclass
+class M2RNNConfig:
+    heads: int = 64
+    key_dim: int = 64
+    value_dim: int = 16
+    query_heads: int = 1
+    key_heads: int = 1
+    conv_width: int = 4
+    bias: bool = False  # in the input projection and the convolution
+    skip: bool = True  # add D ⊙ v to the recurrence's output
+    clip: float | None = 1.0  # bounds the state's gradient, in units of summed token loss
+    clip_rule: str = "carry"
+    norm_eps: float = 1e-5
+
+    def check(self, width: int) -> None:
+        for name in ("heads", "key_dim", "value_dim", "query_heads", "key_heads", "conv_width", "norm_eps"):
+            require_positive(f"model.m2rnn.{name}", getattr(self, name))
+        for name in ("query_heads", "key_heads"):
+            count, fix = getattr(self, name), f"must divide model.m2rnn.heads={self.heads}"
+            require(self.heads % count == 0, f"model.m2rnn.{name}", count, fix)
+        fix = "must be greater than 0, or null for no clipping"
+        require(self.clip is None or self.clip > 0, "model.m2rnn.clip", self.clip, fix)
+        require_choice("model.m2rnn.clip_rule", self.clip_rule, CLIP_RULES)
+
+
+class M2RNNState(NamedTuple):
+    h: Tensor  # [batch, heads, key_dim, value_dim], fp32
+    conv: Tensor  # [batch, conv_width - 1, channels]: the convolution's last inputs
+
+
+class DecayGate(nn.Module):
+    """f = exp(-A softplus(x + dt_bias)), in fp32."""
+
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.A_log = nn.Parameter(torch.empty(heads))
+        self.dt_bias = nn.Parameter(torch.empty(heads))
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.A_log.uniform_(0, 16).clamp_(min=1e-4).log_()
+        # The inverse softplus of a log-uniform step size.
+        self.dt_bias.uniform_(math.log(1e-3), math.log(0.1)).exp_().expm1_().log_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.exp(-self.A_log.exp() * F.softplus(x + self.dt_bias))
+
+
+class CausalConv(nn.Module):
+    """A depthwise convolution and SiLU over [batch, length, channels]. No tap crosses documents.
+
+    It is a sum of shifted rows, which torch.compile makes one kernel of, with no change of layout.
+    """
+
+    def __init__(self, channels: int, width: int, bias: bool) -> None:
+        super().__init__()
+        self.reach = width - 1
+        self.weight = nn.Parameter(torch.empty(channels, 1, width))
+        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=INIT_STD)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, doc_ids: Tensor | None, history: Tensor | None) -> Tensor:
+        """`history` holds the inputs before x, and is moved on to x's end."""
+        length, reach = x.shape[1], self.reach
+        padded = F.pad(x, (0, 0, reach, 0)) if history is None else torch.cat([history.to(x.dtype), x], dim=1)
+        # Ids may come back later in a row, so documents are numbered afresh. The history is in the first.
+        docs = None if doc_ids is None else F.pad((doc_ids.diff() != 0).cumsum(1), (reach + 1, 0))[..., None]
+
+        def rows(start: int, stop: int, reader: slice) -> Tensor:
+            """The padded rows that are in the same document as the rows `reader`; zeros for the others."""
+            taken = padded[:, start:stop]
+            return taken if docs is None else taken.where(docs[:, start:stop] == docs[:, reader], 0)
+
+        *earlier, current = self.weight.squeeze(1).unbind(1)
+        total = x * current if self.bias is None else torch.addcmul(self.bias, x, current)
+        for tap, weight in enumerate(earlier):
+            total = torch.addcmul(total, rows(tap, tap + length, slice(reach, None)), weight)
+        if history is not None:
+            history.copy_(rows(length, length + reach, slice(-1, None)).detach())
+        return F.silu(total).to(x.dtype)
+
+
+class M2RNN(nn.Module):
+    no_weight_decay = ("D",)
+
+    def __init__(
+        self, width: int, config: M2RNNConfig, *, backend: str = "auto", residual_branches: int = 1
+    ) -> None:
+        super().__init__()
+        config.check(width)
+        self.config = config
+        self.backend = backend
+        self.residual_branches = residual_branches
+        heads, inner = config.heads, config.heads * config.value_dim
+        self.qkv_widths = [config.query_heads * config.key_dim, config.key_heads * config.key_dim, inner]
+        self.projection_widths = [sum(self.qkv_widths), heads, inner]
+
+        self.input_projection = Linear(width, sum(self.projection_widths), bias=config.bias)
+        self.conv1d = CausalConv(sum(self.qkv_widths), config.conv_width, config.bias)
+        self.decay_gate = DecayGate(heads)
+        self.state_weight = nn.Parameter(torch.empty(heads, config.value_dim, config.value_dim))
+        self.D = nn.Parameter(torch.empty(heads, config.value_dim)) if config.skip else None
+        self.g_norm = Norm(inner, "rmsnorm", config.norm_eps)
+        self.output_projection = Linear(inner, width)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.input_projection.weight, std=INIT_STD)
+        nn.init.normal_(self.output_projection.weight, std=INIT_STD / math.sqrt(self.residual_branches))
+        if self.input_projection.bias is not None:
+            self.input_projection.bias.zero_()
+        self.state_weight.zero_().diagonal(dim1=1, dim2=2).fill_(1)
+        if self.D is not None:
+            self.D.fill_(1)
+        for child in (self.conv1d, self.decay_gate, self.g_norm):
+            child.reset_parameters()
+
+    def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: M2RNNState | None = None) -> Tensor:
+        config = self.config
+        qkv, decay, gate = self.input_projection(x).split(self.projection_widths, dim=-1)
+        qkv = self.conv1d(qkv, doc_ids, None if state is None else state.conv)
+        q, k, v = qkv.split(self.qkv_widths, dim=-1)
+        v = v.unflatten(-1, (-1, config.value_dim))
+        y, h = m2rnn(
+            q.unflatten(-1, (-1, config.key_dim)),
+            k.unflatten(-1, (-1, config.key_dim)),
+            v,
+            self.decay_gate(decay),
+            self.state_weight,
+            initial_state=None if state is None else state.h,
+            doc_ids=doc_ids,
+            clip=config.clip,
+            clip_rule=config.clip_rule,
+            backend=self.backend,
+        )
+        if state is not None:
+            state.h.copy_(h.detach())
+        if self.D is not None:
+            y = torch.addcmul(y, self.D, v)
+        return self.output_projection(self.g_norm(y.flatten(2) * F.silu(gate)).to(x.dtype))
+
+    def new_state(
+        self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype
+    ) -> M2RNNState:
+        config = self.config
+        h_shape = (batch_size, config.heads, config.key_dim, config.value_dim)
+        return M2RNNState(
+            h=torch.zeros(h_shape, device=device, dtype=torch.promote_types(dtype, torch.float32)),
+            conv=torch.zeros(batch_size, self.conv1d.reach, sum(self.qkv_widths), device=device, dtype=dtype),
+        )
+
+    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
+        config = self.config
+        return {"m2rnn": select_backend(self.backend, device, dtype, config.key_dim, config.value_dim)}
