@@ -1,0 +1,203 @@
+"""Build the sources in csrc/ on first use, and launch their kernels on PyTorch's current stream.
+
+NVRTC and its bindings come with PyTorch's CUDA wheels, so no CUDA toolkit is needed. For the same
+reason a source can include only other files of csrc/, and none of CUDA's headers.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hydralm.kernels.hardware import gpu_of
+
+__all__ = ["Binary", "CudaError", "Kernel", "Usage", "build", "load", "obstacle"]
+
+SOURCES = Path(__file__).parents[1] / "csrc"
+
+
+class CudaError(RuntimeError):
+    """NVRTC or the driver refused a call."""
+
+
+class Usage(NamedTuple):
+    registers: int
+    shared_memory: int  # static, in bytes
+    spilled_bytes: int  # a thread's local memory: spilled registers, and arrays that got none
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    usage: dict[str, Usage]  # by kernel name
+
+
+@torch.compiler.assume_constant_result
+def obstacle(device: torch.device | None = None) -> str:
+    """Why nothing can be built (for `device`, if that is a GPU), as `choose` takes it; or empty."""
+    architectures = _architectures()
+    if isinstance(architectures, str):
+        return architectures
+    if device is not None and device.type == "cuda" and _architecture_of(device) not in architectures:
+        return f"needs an NVRTC that knows {_architecture_of(device)}"
+    return ""
+
+
+def build(source: str, architecture: str, **defines: int) -> Binary:
+    """Compile csrc/`source` for an architecture such as "sm_86", with `defines` as macros. Needs no GPU."""
+    if reason := obstacle():
+        raise CudaError(f"building {source} {reason}")
+    from cuda.bindings import nvrtc
+
+    options = [f"-arch={architecture}", "-std=c++17", "--ptxas-options=-v", f"-I{SOURCES}"]
+    options += [f"-D{name}={int(value)}" for name, value in sorted(defines.items())]
+    if _call(nvrtc.nvrtcVersion) >= (12, 9):
+        options.append("--no-cache")  # A hit in NVRTC's own cache would leave out ptxas's report.
+    program = _call(nvrtc.nvrtcCreateProgram, (SOURCES / source).read_bytes(), source.encode(), 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
+        if status:
+            raise CudaError(f"{source} does not compile for {architecture} ({status.name}):\n{log}")
+        return Binary(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), _usage(log))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def load(source: str, name: str, device: torch.device, **defines: int) -> "Kernel":
+    """The `extern "C"` kernel `name` of csrc/`source`, built unless the disk cache has it."""
+    return Kernel(cached_cubin(source, _architecture_of(device), **defines), name, device)
+
+
+class Kernel:
+    def __init__(self, cubin: bytes, name: str, device: torch.device) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._device = torch.device(
+            "cuda", torch.cuda.current_device() if device.index is None else device.index
+        )
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, self._device.index))
+        with self._in_context():
+            module = _call(driver.cuModuleLoadData, cubin)
+            self._function = _call(driver.cuModuleGetFunction, module, name.encode())
+            # Without asking, a block gets 48 KB.
+            attribute = driver.CUfunction_attribute
+            static = _call(
+                driver.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function
+            )
+            dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(driver.cuFuncSetAttribute, self._function, dynamic, gpu_of(device).shared_memory - static)
+
+    def launch(self, grid: tuple[int, ...], threads: int, *arguments: Any, shared_memory: int = 0) -> None:
+        """Queue the kernel on the current stream, with `shared_memory` dynamic bytes a block.
+
+        A tensor is passed as its address and None as a null pointer. An int or a bool fills an integer
+        parameter of any width, a float a `float`, and a ctypes object the type that it describes.
+        """
+        values = [self._to_c(argument) for argument in arguments]
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        shape = (*(*grid, 1, 1)[:3], threads, 1, 1)
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        parameters = ctypes.addressof(addresses)
+        with self._in_context():
+            _call(self._driver.cuLaunchKernel, self._function, *shape, shared_memory, stream, parameters, 0)
+
+    def _to_c(self, argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            if argument.device != self._device:
+                raise ValueError(f"a kernel on {self._device} was given a tensor on {argument.device}")
+            return ctypes.c_void_p(argument.data_ptr())
+        if argument is None or isinstance(argument, int):
+            return ctypes.c_int64(argument or 0)  # The driver reads as many low bytes as the parameter has.
+        return ctypes.c_float(argument) if isinstance(argument, float) else argument
+
+    @contextlib.contextmanager
+    def _in_context(self) -> Iterator[None]:
+        """Autograd's threads have no current context until they first call the CUDA runtime."""
+        _call(self._driver.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            _call(self._driver.cuCtxPopCurrent)
+
+
+def cached_cubin(source: str, architecture: str, **defines: int) -> bytes:
+    """Ranks that start at once may each build it. The file is renamed into place, so none reads half."""
+    texts = [
+        path.read_bytes() for path in (SOURCES / source, *sorted(SOURCES.rglob("*.cuh")), Path(__file__))
+    ]
+    key = hashlib.sha256(repr((texts, architecture, sorted(defines.items()), _version())).encode())
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydralm" / "cubins"
+    path = folder / f"{Path(source).stem}-{architecture}-{key.hexdigest()[:32]}.cubin"
+    with contextlib.suppress(OSError):
+        return path.read_bytes()
+    cubin = build(source, architecture, **defines).cubin
+    # With a read-only home, each process builds for itself.
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as staging:
+            (Path(staging) / path.name).write_bytes(cubin)
+            (Path(staging) / path.name).replace(path)
+    return cubin
+
+
+@functools.cache
+def _architectures() -> list[str] | str:
+    """What NVRTC can build for, or why it is missing."""
+    if torch.version.hip:
+        return "needs an NVIDIA GPU"
+    try:
+        from cuda.bindings import nvrtc
+
+        return [f"sm_{number}" for number in _call(nvrtc.nvrtcGetSupportedArchs)]
+    except ImportError:
+        return "needs the cuda-bindings package"
+    except (RuntimeError, OSError):
+        return "needs the NVRTC library (the nvidia-cuda-nvrtc package)"
+
+
+def _version() -> tuple[int, int] | None:
+    if obstacle():
+        return None
+    from cuda.bindings import nvrtc
+
+    return _call(nvrtc.nvrtcVersion)
+
+
+def _architecture_of(device: torch.device) -> str:
+    major, minor = gpu_of(device).capability
+    return f"sm_{major}{minor}"
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    """The bindings return a status, and then the results."""
+    status, *results = function(*arguments)
+    if status:
+        raise CudaError(f"{function.__name__} failed with {status.name}")
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _read(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(_call(get_size, program))
+    _call(get, program, buffer)
+    return bytes(buffer)
+
+
+def _usage(log: str) -> dict[str, Usage]:
+    usage = {}
+    for report in log.split("Compiling entry function '")[1:]:
+        counts = (
+            re.search(rf"(\d+) {what}", report) for what in ("registers", "bytes smem", "bytes stack frame")
+        )
+        usage[report.partition("'")[0]] = Usage(*(int(count[1]) if count else 0 for count in counts))
+    return usage
