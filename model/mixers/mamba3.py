@@ -1,0 +1,163 @@
+"""The Mamba-3 layer (arXiv 2603.15569), with its authors' parameter names."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hydralm.kernels.backend import Choice
+from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3, select_backend
+from hydralm.model.linear import Linear
+from hydralm.model.norm import Norm
+from hydralm.model.settings import require, require_choice, require_positive
+
+__all__ = ["Mamba3", "Mamba3Config"]
+
+INITIAL_DT_RANGE = (1e-3, 0.1)
+
+
+@dataclass
+class Mamba3Config:
+    rank: int = 4  # 1 is SISO; 2 and 4 are MIMO
+    state_size: int = 128
+    head_dim: int = 64
+    expand: int = 2  # the heads' total width over the model's
+    groups: int = 1  # sets of B and C, each shared by its heads
+    rope_fraction: float = 0.5  # the part of the state that rotates
+    min_decay_rate: float = 1e-4  # the least −A
+    output_norm: bool = False  # an RMS norm on each head, before the gate
+
+    def check(self, width: int) -> None:
+        for name in ("state_size", "head_dim", "expand", "groups", "min_decay_rate"):
+            require_positive(f"model.mamba.{name}", getattr(self, name))
+        require_choice("model.mamba.rank", self.rank, (1, 2, 4))
+        require_choice("model.mamba.rope_fraction", self.rope_fraction, (0.5, 1.0))
+        require(
+            self.state_size % 2 == 0 and self.state_size >= 4,
+            "model.mamba.state_size",
+            self.state_size,
+            "must be even and at least 4",
+        )
+        heads, spare = divmod(self.expand * width, self.head_dim)
+        require(
+            spare == 0,
+            "model.mamba.head_dim",
+            self.head_dim,
+            f"must divide model.mamba.expand × model.width, which is {self.expand * width}",
+        )
+        require(heads % self.groups == 0, "model.mamba.groups", self.groups, f"must divide the {heads} heads")
+
+
+class Mamba3(nn.Module):
+    no_weight_decay: tuple[str, ...] = ()
+
+    def __init__(
+        self, width: int, config: Mamba3Config, *, backend: str = "auto", residual_branches: int = 1
+    ) -> None:
+        super().__init__()
+        config.check(width)
+        self.backend = backend
+        self.residual_branches = residual_branches
+        self.min_decay_rate = config.min_decay_rate
+        self.rank, self.groups, self.state_size = config.rank, config.groups, config.state_size
+        inner = config.expand * width
+        self.heads, self.head_dim = inner // config.head_dim, config.head_dim
+        self.angles = int(config.state_size * config.rope_fraction) // 2
+        # The authors' SISO and MIMO kernels pair the coordinates differently; their weights follow suit.
+        self.pairing = "adjacent" if self.rank == 1 else "half"
+
+        keys = self.rank * self.groups * self.state_size
+        self.sections = [inner, inner, keys, keys, self.heads, self.heads, self.heads, self.angles]
+        self.in_proj = Linear(width, sum(self.sections))
+        self.dt_bias = nn.Parameter(torch.empty(self.heads))
+        self.B_bias = nn.Parameter(torch.empty(self.heads, self.rank, self.state_size))
+        self.C_bias = nn.Parameter(torch.empty(self.heads, self.rank, self.state_size))
+        self.B_norm = Norm(self.state_size)
+        self.C_norm = Norm(self.state_size)
+        self.mimo_x, self.mimo_z, self.mimo_o = (
+            nn.Parameter(torch.empty(self.heads, self.rank, self.head_dim)) if self.rank > 1 else None
+            for _ in range(3)
+        )
+        self.D = nn.Parameter(torch.empty(self.heads))
+        # Only its weight is used: the op normalises each head and rank.
+        self.norm = Norm(inner) if config.output_norm else None
+        self.out_proj = Linear(inner, width)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for child in (self.in_proj, self.B_norm, self.C_norm, self.norm, self.out_proj):
+            if child is not None:
+                child.reset_parameters()
+        self.out_proj.weight /= math.sqrt(self.residual_branches)
+        low, high = INITIAL_DT_RANGE
+        self.dt_bias.uniform_(math.log(low), math.log(high)).exp_().expm1_().log_()  # softplus⁻¹(Δ)
+        for parameter in (self.B_bias, self.C_bias, self.D, self.mimo_z):
+            if parameter is not None:
+                parameter.fill_(1)
+        for parameter in (self.mimo_x, self.mimo_o):
+            if parameter is not None:
+                parameter.fill_(1 / self.rank)
+
+    def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: Mamba3State | None = None) -> Tensor:
+        y, final = mamba3(
+            self._inputs(x),
+            self._weights(),
+            pairing=self.pairing,
+            doc_ids=doc_ids,
+            state=state,
+            backend=self.backend,
+        )
+        if state is not None and final is not None:
+            for old, new in zip(state, final, strict=True):
+                old.copy_(new.detach())
+        return self.out_proj(y.flatten(2))
+
+    def new_state(
+        self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype
+    ) -> Mamba3State:
+        """The state before a document; its size does not depend on `max_len`."""
+        wide = torch.promote_types(dtype, torch.float32)
+        return Mamba3State(
+            phase=torch.zeros(batch_size, self.heads, self.angles, device=device, dtype=wide),
+            h=torch.zeros(batch_size, self.heads, self.head_dim, self.state_size, device=device, dtype=wide),
+            k=torch.zeros(batch_size, self.rank, self.heads, self.state_size, device=device, dtype=wide),
+            v=torch.zeros(batch_size, self.heads, self.head_dim, device=device, dtype=dtype),
+        )
+
+    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
+        choice = select_backend(
+            self.backend, device, dtype, rank=self.rank, state_size=self.state_size, head_dim=self.head_dim
+        )
+        return {"mamba3": choice}
+
+    def _inputs(self, x: Tensor) -> Mamba3Inputs:
+        z, v, b, c, dt, a, trap, angles = self.in_proj(x).split(self.sections, -1)
+        dt = F.softplus(dt + self.dt_bias)
+        a = a.to(dt.dtype)
+        # 1 + a above zero and 1 / (1 − a) below. The clamp keeps the unused branch finite at a = 1.
+        decay_rate = torch.where(a >= 0, 1 + a, 1 / (1 - a.clamp(max=0))).clamp(min=self.min_decay_rate)
+        key_shape, value_shape = (self.rank, self.groups, self.state_size), (self.heads, self.head_dim)
+        return Mamba3Inputs(
+            q=self.C_norm(c.unflatten(-1, key_shape)),
+            k=self.B_norm(b.unflatten(-1, key_shape)),
+            v=v.unflatten(-1, value_shape),
+            adt=-decay_rate * dt,
+            dt=dt,
+            trap=trap,
+            angles=angles[:, :, None],
+            z=z.unflatten(-1, value_shape),
+        )
+
+    def _weights(self) -> Mamba3Weights:
+        return Mamba3Weights(
+            q_bias=self.C_bias,
+            k_bias=self.B_bias,
+            skip=self.D,
+            v_up=self.mimo_x,
+            z_up=self.mimo_z,
+            down=self.mimo_o,
+            norm=None if self.norm is None else self.norm.weight.view(self.heads, self.head_dim),
+        )
