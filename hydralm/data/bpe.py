@@ -24,7 +24,7 @@ Pair = tuple[int, int]
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
-    """The tokenizer.json of a BPE with `vocab_size` tokens, or fewer if the text repeats too little."""
+    """The tokenizer.json of a BPE with `vocab_size` tokens, or fewer if the text has too few words."""
     pieces = _byte_spellings()
     vocab = {piece: index for index, piece in enumerate(pieces)}
     merges = []
@@ -69,7 +69,7 @@ def _frequent_words(texts: Iterable[str], byte_budget: int) -> dict[bytes, int]:
 
 
 def _merges(word_counts: dict[bytes, int]) -> Iterator[Pair]:
-    """Merge the most frequent pair, while one occurs twice. The n-th merge makes symbol 256 + n."""
+    """Merge the most frequent pair, while there is one. The n-th merge makes symbol 256 + n."""
     words = [list(word) for word in word_counts]
     weights = list(word_counts.values())
     counts: dict[Pair, int] = defaultdict(int)
@@ -83,7 +83,7 @@ def _merges(word_counts: dict[bytes, int]) -> Iterator[Pair]:
     queue = [(-count, pair) for pair, count in counts.items()]
     heapq.heapify(queue)
     symbol = 256
-    while queue and -queue[0][0] >= 2:
+    while queue and queue[0][0] < 0:
         queued, best = heapq.heappop(queue)
         if -queued != counts[best]:
             heapq.heappush(queue, (-counts[best], best))

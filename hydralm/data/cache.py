@@ -58,6 +58,11 @@ class Cache:
                 "Set data.cache_dir to a folder that is writable and has room."
             ) from error
 
+    def without_own(self, files: list[Path]) -> list[Path]:
+        """The cache may lie inside a folder of data."""
+        root = self.root.resolve()
+        return [file for file in files if not file.resolve().is_relative_to(root)]
+
     def file_digest(self, path: Path) -> str:
         """A hash of the file's bytes. That of a large file is remembered until the file changes."""
         try:

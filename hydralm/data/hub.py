@@ -12,6 +12,7 @@ from hydralm.errors import UserError
 def hub_file(repo: str, filename: str, key: str) -> Path | None:
     """A file of a model on the hub, or None if it has no such file. A cached one needs no network."""
     import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         cached = hub.try_to_load_from_cache(repo, filename)
@@ -20,9 +21,7 @@ def hub_file(repo: str, filename: str, key: str) -> Path | None:
         with _quiet_hub():
             return Path(hub.hf_hub_download(repo, filename))
     except Exception as error:  # the types depend on the HTTP library of the hub client's version
-        if getattr(getattr(error, "response", None), "status_code", None) == 404 and isinstance(
-            error, hub.errors.EntryNotFoundError
-        ):
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
         raise UserError(
             f"{key}={repo} is not a local path, and the hub did not give its {filename}: {summary(error)}"
@@ -43,7 +42,8 @@ def quiet_datasets() -> Iterator[ModuleType]:
 def summary(error: BaseException) -> str:
     """`datasets` hides the reason for a failure in `__cause__`."""
     text = " ".join(str(error).split())[:400] or type(error).__name__
-    return f"{text} ({summary(error.__cause__)})" if error.__cause__ else text
+    cause = summary(error.__cause__) if error.__cause__ else ""
+    return text if cause in text else f"{text} ({cause})"
 
 
 @contextmanager

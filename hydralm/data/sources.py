@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from hydralm.data.cache import Cache, digest, file_version
 from hydralm.data.config import SourceConfig
@@ -77,7 +79,7 @@ def text_source(key: str, config: SourceConfig, cache: Cache) -> TextSource:
 class _Files(TextSource):
     def __init__(self, key: str, config: SourceConfig, cache: Cache) -> None:
         path = str(config.path)
-        found = find_files(key, path)
+        found = cache.without_own(find_files(key, path))
         files = data_files(key, config, found) if Path(path).expanduser().is_dir() else found
         super().__init__(key, config, cache, path, files)
         if len(files) < len(found):
@@ -98,7 +100,7 @@ class _HubDataset(TextSource):
         if self.folder.is_file():
             raise UserError(f"{key}.path={path} is a file. Read it with data=files.")
         local = self.folder.is_dir() or path.startswith((".", "/", "~"))
-        super().__init__(key, config, cache, path, find_files(key, path) if local else [])
+        super().__init__(key, config, cache, path, cache.without_own(find_files(key, path)) if local else [])
 
     @property
     def size(self) -> None:
@@ -109,18 +111,9 @@ class _HubDataset(TextSource):
         return [file.relative_to(self.folder).as_posix() for file in self.files] or self.name
 
     def _documents(self, reading: Reading) -> Iterator[str]:
-        config = self.config
         try:
-            with quiet_datasets() as datasets:
-                if (self.folder / "dataset_dict.json").exists():
-                    rows = datasets.load_from_disk(str(self.folder / config.split))
-                elif (self.folder / "state.json").exists():
-                    rows = datasets.load_from_disk(str(self.folder))
-                else:
-                    path = str(self.folder.resolve()) if self.files else self.name
-                    rows = datasets.load_dataset(
-                        path, config.config, split=config.split, revision=config.revision, streaming=True
-                    )
+            with quiet_datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
+                rows = self._open(datasets, scratch)
                 if rows.column_names:
                     # The other columns may be large, or need decoders that are not installed.
                     rows = rows.select_columns([reading.require_column(self.name, rows.column_names)])
@@ -131,6 +124,21 @@ class _HubDataset(TextSource):
             raise
         except Exception as error:  # `datasets` passes on those of its file systems and parsers
             raise UserError(f"Cannot read the data set {self.name}: {summary(error)}") from error
+
+    def _open(self, datasets: ModuleType, scratch: str) -> Any:
+        config = self.config
+        if (self.folder / "dataset_dict.json").exists():
+            return datasets.load_from_disk(str(self.folder / config.split))
+        if (self.folder / "state.json").exists():
+            return datasets.load_from_disk(str(self.folder))
+        return datasets.load_dataset(
+            str(self.folder.resolve()) if self.files else self.name,
+            config.config,
+            split=config.split,
+            revision=config.revision,
+            streaming=True,
+            cache_dir=scratch,
+        )
 
 
 class _StandardLibrary(TextSource):

@@ -20,14 +20,12 @@ def position_keys(count: int) -> np.ndarray:
     return np.arange(1, count + 1, dtype=KEY_TYPE) * np.uint64(0x9E3779B97F4A7C15)
 
 
-def highest_held_out_key(fraction: float) -> int:
-    return min(int(fraction * 2**64), 2**64 - 1)
+def last_held_out_key(lowest: int, highest: int, fraction: float) -> int:
+    """Holds out about `fraction` of the keys in a range, and leaves neither side empty by chance."""
+    if fraction == 1:
+        return highest
+    return min(max(int(fraction * 2**64), lowest), max(highest - 1, 0))
 
 
 def held_out(keys: np.ndarray, fraction: float) -> np.ndarray:
-    """A mask of about `fraction` of the documents, which leaves neither side empty by chance."""
-    lowest, highest = int(keys.min()), int(keys.max())
-    limit = max(highest_held_out_key(fraction), lowest)
-    if fraction < 1:
-        limit = min(limit, max(highest - 1, 0))
-    return keys <= np.uint64(limit)
+    return keys <= np.uint64(last_held_out_key(int(keys.min()), int(keys.max()), fraction))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hydralm.console import track
-from hydralm.data.cache import Cache, Facts
+from hydralm.data.cache import Cache, Facts, digest
 from hydralm.data.indexed import IndexedFile, token_type, write_index
 from hydralm.data.sources import TextSource
 from hydralm.data.split import KEY_TYPE, text_key
@@ -55,7 +55,7 @@ def tokenize(
 def _write_entry(source: TextSource, tokenizer: Tokenizer, entry: Path) -> Facts:
     dtype = token_type(tokenizer.vocab_size)
     counts = np.zeros(tokenizer.vocab_size, np.int64)
-    content = hashlib.sha256()
+    tokens_hash, keys_hash = hashlib.sha256(), hashlib.sha256()
     with (
         (entry / f"{_PREFIX}.bin").open("wb") as tokens_file,
         (entry / _KEYS_FILE).open("wb") as keys_file,
@@ -63,16 +63,18 @@ def _write_entry(source: TextSource, tokenizer: Tokenizer, entry: Path) -> Facts
         closing(_encode_source(source, tokenizer)) as batches,
     ):
         for batch in batches:
-            tokens = batch.tokens.astype(dtype).tobytes()
+            tokens, keys = batch.tokens.astype(dtype).tobytes(), batch.keys.tobytes()
             tokens_file.write(tokens)
-            content.update(tokens)
-            keys_file.write(batch.keys.tobytes())
+            tokens_hash.update(tokens)
+            keys_file.write(keys)
+            keys_hash.update(keys)
             lengths_file.write(batch.lengths.astype("<i4").tobytes())
             counts += np.bincount(batch.tokens, minlength=len(counts))
         write_index(entry / f"{_PREFIX}.idx", lengths_file, dtype)
     source.check_unchanged()
     np.save(entry / COUNTS_FILE, counts)
-    return {"source": source.name, "content": content.hexdigest(), "skipped": dict(source.skipped)}
+    content = digest(tokens_hash.hexdigest(), keys_hash.hexdigest())
+    return {"source": source.name, "content": content, "skipped": dict(source.skipped)}
 
 
 def _encode_source(source: TextSource, tokenizer: Tokenizer) -> Generator[_Encoded, None, None]:

@@ -10,7 +10,7 @@ from hydralm.console import console, track
 from hydralm.data.bpe import EOD_TOKEN, SMALLEST_VOCAB_SIZE, train_bpe
 from hydralm.data.cache import Cache, Facts
 from hydralm.data.sources import TextSource
-from hydralm.data.split import highest_held_out_key, text_key
+from hydralm.data.split import last_held_out_key, text_key
 from hydralm.data.tokenizer import Tokenizer
 from hydralm.model.settings import require
 
@@ -38,23 +38,24 @@ def trained_tokenizer(
 
 
 def _sample(source: TextSource, size: int, validation_fraction: float) -> list[str]:
-    """About `size` characters from the documents with the highest keys, which are never held out."""
+    """About `size` characters from the documents with the highest keys, without any that are held out."""
     pool = size if source.size is None else size * _POOL_PER_SAMPLE
     if source.config.max_tokens is not None:
         pool = min(pool, 4 * source.config.max_tokens)
     longest = max(size // 8, 1)
-    held_out_up_to = highest_held_out_key(validation_fraction)
     kept: list[tuple[int, str]] = []
-    kept_size = 0
+    kept_size, lowest_key = 0, 2**64
     with track(f"Sampling {source.name}", source.size) as advance, closing(source.read(advance)) as texts:
         for text in texts:
-            if (key := text_key(text)) > held_out_up_to:
-                heapq.heappush(kept, (key, text[:longest]))
-                kept_size += min(len(text), longest)
-            while kept_size > size:
+            key = text_key(text)
+            lowest_key = min(lowest_key, key)
+            heapq.heappush(kept, (key, text[:longest]))
+            kept_size += min(len(text), longest)
+            while kept_size > size and len(kept) > 1:
                 kept_size -= len(heapq.heappop(kept)[1])
             pool -= len(text)
             if pool <= 0:
                 break
     source.check_unchanged()
-    return [text for _, text in sorted(kept)]
+    held_out_up_to = last_held_out_key(lowest_key, max(kept)[0], validation_fraction)
+    return [text for key, text in sorted(kept) if key > held_out_up_to]

@@ -1,16 +1,18 @@
 """Reading documents from files, as people save them."""
 
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 from hydralm.data.config import SourceConfig
+from hydralm.data.readers.delimited import read_delimited
 from hydralm.data.readers.json_records import read_json, read_json_lines
+from hydralm.data.readers.parquet import read_parquet
 from hydralm.data.readers.reading import Reading
-from hydralm.data.readers.streams import COMPRESSION_SUFFIXES, inner_name
-from hydralm.data.readers.tables import read_delimited, read_parquet
+from hydralm.data.readers.streams import COMPRESSION_SUFFIXES, inner_name, open_bytes
 from hydralm.data.readers.text import read_text
 from hydralm.errors import UserError
 
@@ -53,7 +55,7 @@ def read_file(path: Path, reading: Reading, alone: bool) -> Iterator[str]:
     """The documents of one file. `alone` says that it is its source's only one."""
     config = reading.config
     try:
-        match config.format or format_of(inner_name(path)):
+        match config.format or format_of(inner_name(path)) or _format_of_content(path, reading.key):
             case "json":
                 yield from read_json(path, reading)
             case "jsonl":
@@ -72,3 +74,14 @@ def read_file(path: Path, reading: Reading, alone: bool) -> Iterator[str]:
                 )
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path}, which may be damaged or cut short: {error}.") from error
+
+
+def _format_of_content(path: Path, key: str) -> str:
+    """An unknown extension means text, such as source code, unless the file looks otherwise."""
+    with open_bytes(path) as stream:
+        head = stream.read(64)
+    if re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', head):
+        raise UserError(
+            f"{path} looks like JSON, but its name does not say so. Set {key}.format to json or text."
+        )
+    return "parquet" if head.startswith(b"PAR1") else "text"

@@ -108,18 +108,21 @@ class _Scanner:
             except RecursionError as error:
                 raise self.invalid(_reason(error)) from error
             except json.JSONDecodeError as error:
-                # No token spans lines, so an error with a line end after it is not for want of input.
-                if "\n" not in self.buffer[error.pos :] and self._read_more():
+                cut_off = error.msg.startswith("Unterminated string") or self._near_end(error.pos)
+                if cut_off and self._read_more():
                     continue
                 self._move_to(error.pos)
                 raise self.invalid(_reason(error)) from error
-            # A number near the end of the buffer may go on after it, as 1.5 does in 1.5e-3.
-            if end + 2 < len(self.buffer) or not self._read_more():
+            if not (self._near_end(end) and self._read_more()):
                 self._move_to(end)
                 return line, value
 
     def invalid(self, reason: str) -> UserError:
         return UserError(f"{self.path}, line {self.line} is not valid JSON: {reason}.")
+
+    def _near_end(self, position: int) -> bool:
+        """Whether a number, a word or an escape that starts about here may go on after the buffer."""
+        return position + len(r"\ud83d\ude00") >= len(self.buffer)
 
     def _move_to(self, position: int) -> None:
         self.line += self.buffer.count("\n", self.position, position)

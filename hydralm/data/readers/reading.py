@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from hydralm.data.config import SourceConfig
 from hydralm.errors import UserError
 
+_AROUND_A_NAME = ' \t\xa0\ufeff"'
 _LEADING_BLANKS = re.compile(r"\s*\n")
 # After this many records without the column, its name is taken to be wrong.
 _RECORDS_TO_SEARCH = 1_000
@@ -44,7 +45,7 @@ class Reading:
         )
 
     def is_column(self, name: str) -> bool:
-        return name.strip().lstrip("\ufeff").casefold() == self.config.column.strip().casefold()
+        return name.strip(_AROUND_A_NAME).casefold() == self.config.column.strip().casefold()
 
     def find_column(self, place: str, names: Iterable[str]) -> str | None:
         """The name as it is spelled here. Case and spaces around it matter only to break a tie."""
