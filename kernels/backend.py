@@ -57,7 +57,7 @@ def choose(op: str, requested: str, device: torch.device, obstacles: Mapping[str
             raise BackendError(f"kernels.{op}={requested} {obstacle}. Use kernels.{op}=auto or torch.")
         return Choice(requested, "asked for")
 
-    passed_over = []
+    passed_over: list[str] = []
     for backend, shape_obstacle in obstacles.items():
         obstacle = _platform_obstacle(backend, device, False) or shape_obstacle
         if not obstacle:

@@ -1,7 +1,7 @@
 """What the kernels need to know about the GPU they run on."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,7 @@ RTX_3060 = Gpu(capability=(8, 6), multiprocessors=28, shared_memory=99 * 1024)
 def _describe(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return RTX_3060
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Gpu((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
