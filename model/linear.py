@@ -16,6 +16,11 @@ class Linear(nn.Linear):
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__(in_features, out_features, bias=bias)
 
+    def reset_as_output(self, residual_branches: int) -> None:
+        """Start smaller, so that the sum of this many branches does not grow with depth."""
+        self.reset_parameters()
+        self.weight.detach().mul_(residual_branches**-0.5)
+
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return F.linear(x, self.weight.to(x.dtype), bias)

@@ -1,0 +1,53 @@
+"""Regions: classes of structurally equal sublayers, which share one compiled graph and one cost."""
+
+import functools
+from collections.abc import Collection
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from hydralm.model.registry import MIXERS
+from hydralm.model.stack import HydraLM
+
+__all__ = ["compile_model", "compiled_graphs", "find_regions", "recompute_regions"]
+
+# Every layer is a MambaLayer, so all the regions' graphs count against that one forward's limit.
+GRAPHS_PER_FUNCTION = 64
+
+
+def find_regions(model: HydraLM) -> dict[str, list[nn.Module]]:
+    """The members of each region, by name. Layers with one letter share one config, so they are equal."""
+    regions: dict[str, list[nn.Module]] = {}
+    for letter, layer in zip(model.config.pattern, model.layers, strict=True):
+        regions.setdefault(MIXERS[letter].name, []).append(layer)
+    return regions | {"head": [model.head]}
+
+
+def compile_model(model: HydraLM, mode: str, backend: str = "inductor") -> None:
+    """`regional` makes one graph a region, which every member runs with its own weights."""
+    if mode == "none":
+        return
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, GRAPHS_PER_FUNCTION)
+    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False, backend=backend)
+    if mode == "full":
+        model.loss = compiled(model.loss)  # type: ignore[method-assign]
+        return
+    for members in find_regions(model).values():
+        for member in members:
+            # Compiling `forward` and not the module keeps hooks, such as FSDP's, out of the graph.
+            member.forward = compiled(member.forward)  # type: ignore[method-assign]
+
+
+def recompute_regions(model: HydraLM, names: Collection[str]) -> None:
+    """Keep only these regions' inputs, and run them again in the backward pass. Compile first."""
+    for name, members in find_regions(model).items():
+        for member in members if name in names else ():
+            member.forward = functools.partial(  # type: ignore[method-assign]
+                checkpoint, member.forward, use_reentrant=False, preserve_rng_state=False
+            )
+
+
+def compiled_graphs() -> int:
+    """How many graphs this process has compiled."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]

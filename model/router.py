@@ -1,0 +1,61 @@
+"""Dropless top-k routing, balanced by a bias or by an auxiliary loss."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = ["Router", "Routing"]
+
+
+class Routing(NamedTuple):
+    """What a pass tells the trainer. Every field is a sum over sequences, so micro-batches add up."""
+
+    aux_loss: Tensor  # in units of summed token loss
+    load: Tensor  # [experts], slots routed to each
+    entropy: Tensor  # of the router's distribution, summed over tokens
+
+
+class Router(nn.Module):
+    bias: Tensor
+
+    def __init__(self, width: int, experts: int, top_k: int, *, aux_weight: float, bias_rate: float) -> None:
+        super().__init__()
+        self.top_k = top_k
+        self.aux_weight = aux_weight
+        self.bias_rate = bias_rate
+        self.weight = nn.Parameter(torch.empty(experts, width))
+        self.register_buffer("bias", torch.empty(experts))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.5 * self.weight.shape[1] ** -0.5)
+        self.bias.zero_()
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Routing]:
+        """Expert ids and gates, both [batch, seq, top_k], for x [batch, seq, width]."""
+        scores = F.linear(x.to(self.weight.dtype), self.weight).sigmoid()
+        # The bias only picks the experts. Their gates come from the unbiased scores.
+        expert_ids = (scores.detach() + self.bias).topk(self.top_k, sorted=False).indices
+        picked = expert_ids[..., None] == torch.arange(len(self.bias), device=x.device)
+        gates = (scores[..., None, :] * picked).sum(-1)
+        if self.top_k > 1:  # a lone gate would always be 1, and its router would never learn
+            gates = _normalise(gates)
+
+        load = picked.sum((1, 2), dtype=scores.dtype)
+        shares = _normalise(scores)
+        aux_loss = scores.new_zeros(())
+        if self.aux_weight:
+            # Each sequence is balanced alone, so the loss does not depend on who shares its micro-batch.
+            excess = load * (len(self.bias) / (self.top_k * x.shape[1]))
+            aux_loss = self.aux_weight * (excess * shares.sum(1)).sum()
+        return expert_ids, gates, Routing(aux_loss, load.sum(0), torch.special.entr(shares.detach()).sum())
+
+    def rebalance(self, load: Tensor) -> None:
+        """Nudge the bias toward idle experts, given a whole optimizer step's load."""
+        self.bias.add_((load.mean() - load).sign(), alpha=self.bias_rate)
+
+
+def _normalise(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(-1, keepdim=True) + 1e-20)
