@@ -22,7 +22,7 @@ class Advance(Protocol):
 
 
 @contextmanager
-def track(description: str, total: float | None, done: float = 0) -> Iterator[Advance]:
+def track(description: str, total: float | None, done: int = 0) -> Iterator[Advance]:
     """Show the progress of a long job. `total` is None when its size is unknown."""
     if not console.is_terminal:
         yield _PlainLines(description, total, done)

@@ -1,0 +1,24 @@
+# Every key and its default is in hydralm/config/schema.py; the groups below override them.
+defaults:
+  - schema
+  - model: hydra_small
+  - kernels: auto
+  - compile: auto
+  - data: stdlib
+  - optim: adamw
+  - logger: wandb
+  - _self_
+  - optional experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# The trainer makes its own run folder, so Hydra writes nothing for a single run.
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  run:
+    dir: .
+  sweep:
+    dir: ${sweep_folder:${run_dir},${now:%Y%m%d-%H%M%S}}
+    subdir: ${hydra.job.num}

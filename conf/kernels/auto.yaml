@@ -1,0 +1,5 @@
+mhc: auto
+mamba3: auto
+m2rnn: auto
+experts: auto
+loss: auto

@@ -1,0 +1,5 @@
+mhc: torch
+mamba3: torch
+m2rnn: torch
+experts: torch
+loss: torch

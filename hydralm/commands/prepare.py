@@ -1,0 +1,17 @@
+"""`hydralm prepare [KEY=VALUE ...]`: tokenise the corpus that `train` would use with these overrides."""
+
+from collections.abc import Sequence
+
+from hydralm.config.overrides import load_config
+from hydralm.data import prepare
+from hydralm.runs.source import open_source
+
+
+def main(arguments: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print(__doc__)
+        return
+    config = load_config(arguments)
+    tokenizer = open_source(config.init_from).tokenizer if config.init_from else None
+    print(prepare(config.data, config.model.vocab_size, tokenizer).describe())
+    print(f"The tokens are cached in {config.data.cache_folder()}.")

@@ -1,0 +1,199 @@
+"""Checkpoints: atomic, checksummed, and written behind the training loop's back.
+
+`torch.distributed.checkpoint` writes them as safetensors. Its default format keeps an index in a
+pickle, and loading that could run code.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from hydralm.console import console
+from hydralm.errors import UserError
+from hydralm.runs.files import require_known_format, sync, to_json, write_atomically
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+FILE_BYTES = 2**30  # the writer holds a whole file in memory
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
+
+    def damage(self) -> str | None:
+        """What is wrong with the files, or None if they are as they were written."""
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_text(encoding="utf-8"))
+            require_known_format(self.path, manifest["format_version"], FORMAT_VERSION)
+            step, expected = manifest["step"], dict(manifest["sha256"])
+            found = _checksums(self.path)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            return f"it cannot be read ({type(error).__name__}: {error})"
+        for name in sorted(expected.keys() | found.keys()):
+            if expected.get(name) != found.get(name):
+                return f"{name} {'fails its checksum' if name in found else 'is missing'}"
+        return None if step == self.step else f"it holds step {step}"
+
+    def load_into(self, tensors: Mapping[str, Tensor]) -> None:
+        with _dcp_errors():
+            dcp.load(dict(tensors), storage_reader=dcp.HuggingFaceStorageReader(str(self.path)), no_dist=True)
+
+    def read(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors whose names start with `prefix`, on the CPU and without it."""
+        index = dcp.HuggingFaceStorageReader(str(self.path)).read_metadata().state_dict_metadata
+        tensors = {
+            name: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for name, entry in index.items()
+            if name.startswith(prefix) and isinstance(entry, TensorStorageMetadata)
+        }
+        self.load_into(tensors)
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Newest first."""
+    found = [Checkpoint(path) for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda checkpoint: -checkpoint.step)
+
+
+def latest_checkpoint(folder: Path) -> Checkpoint | None:
+    """The newest sound checkpoint. Damaged ones are named and passed over."""
+    checkpoints = list_checkpoints(folder)
+    for checkpoint in checkpoints:
+        if (damage := checkpoint.damage()) is None:
+            return checkpoint
+        console.print(f"warning: passing over the damaged checkpoint {checkpoint.path}: {damage}.")
+    if checkpoints:
+        raise UserError(
+            f"Every checkpoint in {folder} is damaged. Restore one, or start again in a new run_dir."
+        )
+    return None
+
+
+class CheckpointWriter:
+    """The loop waits only for the copy to host memory. A thread does the rest."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder = folder
+        self.keep = keep
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+        self._staged: dict[str, Tensor] = {}
+        for leftover in folder.glob(".step-*"):
+            shutil.rmtree(leftover)
+
+    def save(self, step: int, tensors: Mapping[str, Tensor]) -> None:
+        self.wait()
+        for name, tensor in tensors.items():
+            if name not in self._staged:
+                self._staged[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
+            self._staged[name].copy_(tensor)
+        self._writing = self._thread.submit(self._write, step)
+
+    def wait(self) -> None:
+        """Finish the write in progress, and raise its error if it failed."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+
+    def _write(self, step: int) -> None:
+        final = self.folder / f"step-{step:08d}"
+        draft = _hidden(final)
+        try:
+            draft.mkdir(parents=True)
+            writer = dcp.HuggingFaceStorageWriter(
+                str(draft), _file_numbers(self._staged), save_distributed=True
+            )
+            with _dcp_errors():
+                dcp.save(self._staged, storage_writer=writer, no_dist=True)
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": _checksums(draft)}
+            write_atomically(draft / MANIFEST, to_json(manifest, indent=2))
+            sync(draft)
+            if final.exists():  # a damaged one, which the run passed over and has now reached again
+                _set_aside(final)
+            draft.rename(final)
+            sync(self.folder)
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise UserError(
+                f"Cannot write {final}: {error.strerror or error}. The earlier checkpoints are intact: "
+                "free some space, and run the same command to resume."
+            ) from None
+        self._prune(step)
+
+    def _prune(self, step: int) -> None:
+        """Delete sound checkpoints that are older than the `keep` newest. Damaged ones are never deleted."""
+        older = [checkpoint for checkpoint in list_checkpoints(self.folder) if checkpoint.step < step]
+        if len(older) < self.keep:
+            return
+        sound = []
+        for checkpoint in older:
+            if checkpoint.damage() is None:
+                sound.append(checkpoint)
+            else:
+                _set_aside(checkpoint.path)
+        for checkpoint in sound[self.keep - 1 :]:
+            # Hidden first, so that a crash cannot leave half a checkpoint under a real name.
+            shutil.rmtree(checkpoint.path.rename(_hidden(checkpoint.path)))
+
+
+def _hidden(path: Path) -> Path:
+    return path.with_name(f".{path.name}")
+
+
+def _set_aside(path: Path) -> None:
+    taken = len(list(path.parent.glob(f"damaged-{path.name}*")))
+    aside = path.rename(path.with_name(f"damaged-{path.name}" + (f"-{taken + 1}" if taken else "")))
+    console.print(f"warning: the damaged checkpoint {path.name} is kept as {aside}.")
+
+
+def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    numbers, filled = {}, 0
+    for name, tensor in tensors.items():
+        numbers[name] = 1 + filled // FILE_BYTES
+        filled += tensor.nbytes
+    return numbers
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    sums = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            sums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return sums
+
+
+@contextmanager
+def _dcp_errors() -> Iterator[None]:
+    """Raise the cause itself: DCP wraps it in a BaseException that no ordinary handler would catch."""
+    warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+    try:
+        yield
+    except CheckpointException as wrapped:
+        raise next(iter(wrapped.failures.values()))[0] from None

@@ -1,0 +1,85 @@
+"""What a run prints at its start and its end."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.table import Table
+
+from hydralm.config.defaults import Plan
+from hydralm.config.schema import RunConfig
+from hydralm.console import console
+from hydralm.data import Corpus
+from hydralm.kernels.backend import Choice
+from hydralm.model.costs import Size
+
+
+def device_name(device: torch.device) -> str:
+    return (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"CPU, {torch.get_num_threads()} threads"
+    )
+
+
+def show_start(
+    config: RunConfig,
+    plan: Plan,
+    corpus: Corpus,
+    size: Size,
+    choices: Mapping[str, Choice],
+    device: torch.device,
+) -> None:
+    model = config.model
+    streams = "no" if model.streams.kind == "none" else f"{model.streams.n} {model.streams.kind}"
+    tokens = plan.steps * plan.tokens_per_step
+    epochs = corpus.epochs(tokens)
+    passes = f"which repeats the data {epochs:.1f} times" if epochs > 1 else f"{epochs:.1%} of the data"
+    decay = f"{config.optim.schedule} decay"
+    _rows(
+        model=f"{model.name}: {model.pattern}, width {model.width}, {streams} streams",
+        size=f"{_count(size.parameters)} parameters, {_count(size.active_parameters)} active",
+        data=f"{corpus.describe()} Unigram entropy {corpus.unigram_entropy():.3f} nats.",
+        device=f"{device_name(device)}, compile={config.compile.mode}",
+        batch=f"{plan.batch_size} × {plan.seq_len} tokens a step, {plan.micro_batch_size} sequences a pass",
+        length=f"{plan.steps:,} steps, {_count(tokens)} tokens, {passes}",
+        optim=f"{config.optim.name}, lr {plan.lr:g}, {plan.warmup_steps} warm-up steps, {decay}",
+        run_dir=config.run_dir,
+    )
+    table = Table("op", "backend", "why", box=None, pad_edge=False)
+    for op, choice in choices.items():
+        table.add_row(op, choice.backend, choice.reason)
+    console.print("", table, "", sep="\n")
+
+
+def step_status(record: Mapping[str, Any], steps: int) -> str:
+    return f"step {record['step']}/{steps}  loss {record['loss']:.3f}  {record['tokens_per_s']:,.0f} tokens/s"
+
+
+def show_validation(step: int, scores: Mapping[str, float]) -> None:
+    bits = scores["val_bits_per_byte"]
+    per_byte = f", {bits:.3f} bits per byte" if math.isfinite(bits) else ""
+    console.print(f"step {step}: validation loss {scores['val_loss']:.4f}{per_byte}")
+
+
+def show_end(summary: Mapping[str, Any], folder: Path, checkpoint: Path | None, wandb: str | None) -> None:
+    again = "; the same command with this run_dir resumes it" if summary["status"] == "interrupted" else ""
+    console.print()
+    _rows(
+        status=f"{summary['status']} at step {summary['step']}{again}",
+        run_dir=f"{folder} (config.yaml, metrics.jsonl, summary.json)",
+        checkpoint=checkpoint,
+        wandb=wandb,
+    )
+
+
+def _rows(**rows: object) -> None:
+    for label, value in rows.items():
+        if value is not None:
+            console.print(f"{label:<12}" + str(value).replace("\n", "\n" + " " * 12))
+
+
+def _count(number: int) -> str:
+    return f"{number / 1e6:,.1f}M" if number >= 1e6 else f"{number:,}"

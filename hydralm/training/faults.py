@@ -1,0 +1,68 @@
+"""Turning a run's failures into messages that say where the fault is and what to change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from hydralm.config.schema import RunConfig
+from hydralm.data import Batch
+from hydralm.errors import UserError
+from hydralm.model.megatron import run_layer
+from hydralm.model.registry import MIXERS
+from hydralm.model.stack import HydraLM
+from hydralm.model.streams import expand_streams
+from hydralm.training.passes import forward_only, micro_batches
+
+
+def first_fault(model: HydraLM, batch: Batch, micro_batch_size: int) -> str:
+    """Where the step that was just run on `batch` first stopped being finite."""
+    names = [
+        f"sublayer {i} ({letter}, {MIXERS[letter].name})" for i, letter in enumerate(model.config.pattern)
+    ]
+    for part in micro_batches(batch, micro_batch_size, model.device):
+        with forward_only():
+            streams = expand_streams(model.embedding(part.tokens).to(model.dtype), model.config.streams)
+            if not _finite(streams):
+                return "the embedding's output"
+            for name, layer in zip(names, model.layers, strict=True):
+                streams = run_layer(layer, streams, part.doc_ids).streams
+                if not _finite(streams):
+                    return f"the output of {name}"
+            if not _finite(model.head(streams, part.targets)):
+                return "the head's loss"
+    backward_order = [("the head", model.head), *reversed(list(zip(names, model.layers, strict=True)))]
+    for name, module in [*backward_order, ("the embedding", model.embedding)]:
+        if not all(_finite(p.grad.norm()) for p in module.parameters() if p.grad is not None):
+            return f"the gradient of {name}"
+    return "the norm of all the gradients"
+
+
+def _finite(tensor: Tensor) -> bool:
+    return bool(tensor.isfinite().all())
+
+
+@contextmanager
+def explaining_out_of_memory(config: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not (on_host or isinstance(error, torch.OutOfMemoryError)):
+            raise
+        raise UserError(f"Out of {'host' if on_host else 'GPU'} memory. Try:{_remedies(config)}") from None
+
+
+def _remedies(config: RunConfig) -> str:
+    train, model = config.train, config.model
+    remedies = []
+    if train.micro_batch_size and train.micro_batch_size > 1:
+        remedies.append(f"train.micro_batch_size={train.micro_batch_size // 2}, which gives the same result")
+    regions = [MIXERS[letter].name for letter in dict.fromkeys(model.pattern)]
+    if not set(regions) <= set(train.recompute):
+        remedies.append(f"'train.recompute=[{','.join(regions)}]', which trades time for activations")
+    if model.streams.count > 1 and not model.streams.recompute:
+        remedies.append("model.streams.recompute=true")
+    remedies.append("a shorter train.seq_len, or a smaller model")
+    return "".join(f"\n  {remedy}" for remedy in remedies)

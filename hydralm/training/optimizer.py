@@ -1,0 +1,122 @@
+"""The optimizer step: scaling, clipping, the schedule and the update, none of which waits for the GPU."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor, nn
+
+from hydralm.config.defaults import Plan
+from hydralm.config.schema import OptimConfig
+from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.linear import Linear
+from hydralm.model.stack import HydraLM
+from hydralm.training.muon import Muon
+
+
+class Optimizer:
+    """AdamW for everything, or Muon for the mixers' matrices and AdamW for the rest."""
+
+    def __init__(self, model: HydraLM, config: OptimConfig, plan: Plan) -> None:
+        self.clip_norm = config.clip_norm
+        self.parameters = dict(model.named_parameters())
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)  # CUDA graphs accumulate into these addresses
+
+        matrices = _matrices(model) if config.name == "muon" else set()
+        undecayed = _undecayed(model)
+        others = [parameter for parameter in self.parameters.values() if parameter not in matrices]
+        self.parts: list[Any] = [_adamw(_groups(others, undecayed), config, plan.lr)]
+        if matrices:
+            ordered = [parameter for parameter in self.parameters.values() if parameter in matrices]
+            self.parts.append(Muon(_groups(ordered, undecayed), plan.lr, config.momentum))
+        self.schedules = [_schedule(part, config, plan) for part in self.parts]
+
+    @property
+    def lr(self) -> float:
+        return self.parts[0].param_groups[0]["lr"]
+
+    def zero_grad(self) -> None:
+        torch._foreach_zero_(self._grads())
+
+    def step(self, step: int, loss: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+        """Apply gradients that were summed over `tokens`, unless they or the loss are not finite.
+
+        Returns the norm of their mean before clipping, and whether the update was made.
+        """
+        norm = nn.utils.get_total_norm(self._grads()) / tokens
+        healthy = (norm + loss).isfinite()
+        clipping = (norm / self.clip_norm).clamp(min=1.0) if self.clip_norm else torch.ones_like(norm)
+        for part, schedule in zip(self.parts, self.schedules, strict=True):
+            schedule.step(step - schedule.num_steps)
+            # The protocol of torch.amp.GradScaler: the update's own kernel does the division and the skip.
+            part.grad_scale, part.found_inf = clipping * tokens, (~healthy).float()
+            part.step()
+        return norm, healthy
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, by parameter name. The schedule follows from the step."""
+        return {
+            f"{name}.{key}": tensor
+            for part in self.parts
+            for name, parameter in self.parameters.items()
+            for key, tensor in part.state.get(parameter, {}).items()
+        }
+
+    def _grads(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
+
+def _matrices(model: HydraLM) -> set[Tensor]:
+    banks = {parameter for bank in model.modules_of(ExpertBank) for parameter in bank.parameters()}
+    return banks | {linear.weight for linear in model.modules_of(Linear)}
+
+
+def _undecayed(model: HydraLM) -> set[Tensor]:
+    named = {
+        parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if name in getattr(module, "no_weight_decay", ())
+    }
+    return named | {parameter for parameter in model.parameters() if parameter.dim() < 2}
+
+
+def _groups(parameters: list[nn.Parameter], undecayed: set[Tensor]) -> list[dict[str, Any]]:
+    groups = [
+        {"params": [p for p in parameters if (p not in undecayed) == decays], "wd_mult": float(decays)}
+        for decays in (True, False)
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def _adamw(groups: Iterable[dict[str, Any]], config: OptimConfig, lr: float) -> torch.optim.AdamW:
+    adamw = torch.optim.AdamW(groups, lr, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
+    # Made now and not at the first step, so that a checkpoint has somewhere to load.
+    for group in adamw.param_groups:
+        for parameter in group["params"]:
+            adamw.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+    return adamw
+
+
+def _schedule(optimizer: torch.optim.Optimizer, config: OptimConfig, plan: Plan) -> OptimizerParamScheduler:
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=0.0,
+        max_lr=plan.lr,
+        min_lr=plan.lr * config.final_lr_fraction,
+        lr_warmup_steps=plan.warmup_steps,
+        lr_decay_steps=plan.steps,
+        lr_decay_style={"cosine": "cosine", "wsd": "WSD"}[config.schedule],
+        wsd_decay_steps=min(round(plan.steps * config.decay_fraction), plan.steps - plan.warmup_steps),
+        lr_wsd_decay_style="linear",
+        start_wd=config.weight_decay,
+        end_wd=config.weight_decay,
+        wd_incr_steps=plan.steps,
+        wd_incr_style="constant",
+    )

@@ -1,0 +1,82 @@
+"""From a checked config to all that a run needs. Every refusal comes here, the cheap ones first."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hydralm.config.defaults import Plan, fill_defaults
+from hydralm.config.schema import RunConfig
+from hydralm.data import Corpus, Tokenizer, TrainSamples, ValidationSamples, prepare
+from hydralm.model.settings import require
+from hydralm.model.stack import meta_model
+from hydralm.runs.checkpoint import Checkpoint, latest_checkpoint
+from hydralm.runs.folder import RunFolder
+from hydralm.runs.resume import inherit_defaults, refusal, require_same_run
+from hydralm.runs.source import Source, adopt_architecture, open_source
+
+
+@dataclass
+class Setup:
+    config: RunConfig  # with every default filled in
+    plan: Plan
+    corpus: Corpus
+    train_samples: TrainSamples
+    validation_samples: ValidationSamples
+    checkpoint: Checkpoint | None  # to resume from
+    source: Source | None  # or else to take the first weights from
+    record: dict[str, Any]  # for run.json
+
+
+def set_up(
+    config: RunConfig, typed: Collection[str], folder: RunFolder | None, device: torch.device
+) -> Setup:
+    """`typed` holds the keys that the user set. Nothing is written to `folder`."""
+    checkpoint = latest_checkpoint(folder.checkpoints) if folder else None
+    source = tokenizer = recorded = None
+    record: dict[str, Any] = {"wandb_id": secrets.token_hex(6)}
+    if folder and checkpoint:
+        recorded, record, tokenizer = folder.read_config(), folder.read_record(), Tokenizer.load(folder.path)
+        inherit_defaults(config, recorded)
+        if config.init_from:
+            config = adopt_architecture(config, recorded.model, typed)
+        elif config.model.vocab_size == record["asked_vocab_size"]:
+            config.model.vocab_size = recorded.model.vocab_size
+    elif config.init_from:
+        source = open_source(config.init_from)
+        config, tokenizer = adopt_architecture(config, source.config, typed), source.tokenizer
+        fix = f"conflicts with init_from={config.init_from}, which brings its own tokenizer"
+        require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
+    record.setdefault("asked_vocab_size", config.model.vocab_size)
+
+    plan = fill_defaults(config, device)
+    if recorded:
+        require_same_run(config, recorded)
+    _check_model(config, device)
+
+    corpus = prepare(config.data, config.model.vocab_size, tokenizer)
+    _follow_tokenizer(config, corpus.tokenizer, typed)
+    if record.setdefault("corpus", corpus.fingerprint) != corpus.fingerprint:
+        raise refusal(config, {"the corpus (data.*, or its files)": (record["corpus"], corpus.fingerprint)})
+    train_samples = corpus.train_samples(plan.seq_len, config.seed)
+    validation_samples = corpus.validation_samples(plan.seq_len, plan.eval_tokens)
+    return Setup(config, plan, corpus, train_samples, validation_samples, checkpoint, source, record)
+
+
+def _check_model(config: RunConfig, device: torch.device) -> None:
+    config.check()
+    frozen = config.model.moe.weights == "mxfp4_frozen" and "E" in config.model.pattern
+    fix = "would keep the experts random for ever; add init_from, or use model.moe.weights=mxfp4"
+    require(not frozen or bool(config.init_from), "model.moe.weights", "mxfp4_frozen", fix)
+    meta_model(config.model, config.kernels, device).kernel_choices(device)
+
+
+def _follow_tokenizer(config: RunConfig, tokenizer: Tokenizer, typed: Collection[str]) -> None:
+    if config.data.tokenizer is not None and "model.vocab_size" in typed:
+        fix = f"differs from the tokenizer's {tokenizer.vocab_size}; leave it out, and the embedding follows"
+        require(
+            config.model.vocab_size == tokenizer.vocab_size, "model.vocab_size", config.model.vocab_size, fix
+        )
+    config.model.vocab_size = tokenizer.vocab_size

@@ -1,0 +1,90 @@
+"""One optimizer step, and the state that it changes."""
+
+import torch
+from torch import Tensor
+
+from hydralm.config.defaults import Plan
+from hydralm.config.schema import RunConfig
+from hydralm.data import IGNORE_INDEX, Batch
+from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.router import Router
+from hydralm.model.stack import HydraLM, derived_seed
+from hydralm.model.streams import stream_health
+from hydralm.runs.checkpoint import Checkpoint
+from hydralm.runs.source import MODEL_PREFIX
+from hydralm.training.clock import Clock
+from hydralm.training.optimizer import Optimizer
+from hydralm.training.passes import Accumulator, forward_only, micro_batches
+
+
+class Trainer:
+    def __init__(self, model: HydraLM, config: RunConfig, plan: Plan) -> None:
+        self.model = model
+        self.plan = plan
+        self.steps_done = 0
+        self.optimizer = Optimizer(model, config.optim, plan)
+        self.accumulator = Accumulator(model, config.compile.cuda_graphs)
+        self.clock = Clock(model.device)
+        self._seed = config.seed
+        self._routers = model.modules_of(Router)
+        self._banks = model.modules_of(ExpertBank)
+        self._refresh_experts()
+
+    def step(self, batch: Batch) -> dict[str, Tensor | float]:
+        """Train on one batch. The tensors that come back may still be on their way."""
+        self.steps_done += 1
+        # No layer of ours draws random numbers, but one that does repeats them after a resume.
+        torch.manual_seed(derived_seed(self._seed, f"step {self.steps_done}"))
+        totals = self.accumulator
+        tokens = max(1, int((batch.targets != IGNORE_INDEX).sum()))
+        self.optimizer.zero_grad()
+        totals.run(micro_batches(batch, self.plan.micro_batch_size, self.model.device))
+        self.clock.lap("time/passes")
+
+        grad_norm, healthy = self.optimizer.step(self.steps_done, totals.loss, tokens)
+        for router, load in zip(self._routers, totals.load * healthy, strict=True):
+            router.rebalance(load)
+        self._refresh_experts()
+        self.clock.lap("time/optimizer")
+
+        values = {"loss": totals.loss / tokens, "grad_norm": grad_norm, "skipped": ~healthy}
+        if self._routers:
+            values["moe/aux_loss"] = totals.aux_loss / tokens
+            values["moe/max_load"] = totals.load.max() / totals.load.mean()
+            values["moe/idle_experts"] = (totals.load == 0).float().mean()
+            values["moe/router_entropy"] = totals.entropy.mean() / batch.tokens.numel()
+        return {**values, "lr": self.optimizer.lr}
+
+    def health(self, batch: Batch) -> dict[str, Tensor]:
+        """Whether the streams do anything, and what quantising costs. It takes one forward pass."""
+        values: dict[str, Tensor] = {}
+        if self.model.config.streams.kind != "none":
+            part = micro_batches(batch, self.plan.micro_batch_size, self.model.device)[0]
+            with forward_only():
+                trunk = self.model.trunk(part.tokens, part.doc_ids)
+            health = stream_health(trunk.streams.detach(), trunk.maps)
+            values |= {"streams/gain": health.gain, "streams/similarity": health.similarity}
+        if errors := [
+            bank.quantisation_error() for bank in self._banks if bank.quantised and not bank.frozen
+        ]:
+            error, clipped = (torch.stack(column).mean() for column in zip(*errors, strict=True))
+            values |= {"mxfp4/error": error, "mxfp4/clipped": clipped}
+        return values
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds. The schedule, random state and data position follow from its step."""
+        weights = {MODEL_PREFIX + name: tensor for name, tensor in self.model.state_dict().items()}
+        moments = {f"optimizer.{name}": tensor for name, tensor in self.optimizer.state().items()}
+        return weights | moments
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.load_into(self.state())
+        self.steps_done = checkpoint.step
+        self._refresh_experts()
+
+    def _refresh_experts(self) -> None:
+        begins = self.model.config.moe.quantise_from_step
+        for bank in self._banks:
+            bank.repack(quantise=self.steps_done >= begins)
+        if self.steps_done == begins:
+            self.accumulator.forget_graphs()  # they read the buffers of the phase before

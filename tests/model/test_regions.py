@@ -1,0 +1,85 @@
+"""`compile_model` asks for whole graphs, so any graph break fails these tests."""
+
+import pytest
+import torch
+
+from hydralm.model.regions import compile_model, compiled_graphs, find_regions, recompute_regions
+from hydralm.training.passes import forward_only
+from tests.support.models import gradients, random_batch, tiny_model
+from tests.support.numerics import assert_close
+
+# FlexAttention on a GPU needs Inductor. Elsewhere, tracing without generating code is much quicker.
+BACKEND = "inductor" if torch.cuda.is_available() else "aot_eager"
+
+
+@pytest.fixture(autouse=True)
+def no_graphs_left_over():
+    torch.compiler.reset()
+
+
+def assert_same_gradients(model, reference, batch, tolerance=1e-4):
+    expected = gradients(reference, batch)
+    for name, grad in gradients(model, batch).items():
+        assert_close(grad, expected[name], tolerance, name)
+
+
+def test_regions_group_the_layers_by_letter():
+    model = tiny_model("model.pattern=MEME*")
+    regions = find_regions(model)
+    assert {name: len(members) for name, members in regions.items()} == {
+        "mamba": 2,
+        "moe": 2,
+        "attention": 1,
+        "head": 1,
+    }
+    assert regions["moe"] == [model.layers[1], model.layers[3]]
+
+
+@pytest.mark.parametrize("streams", ["static", "dynamic"])
+def test_one_graph_a_region_whatever_the_depth_routing_or_boundaries(streams):
+    overrides = [f"model.streams.kind={streams}", "model.streams.sinkhorn_iterations=2"]
+    pattern = "MER-*" if streams == "static" else "E-"
+    before = compiled_graphs()
+    shallow, deep = (tiny_model(*overrides, f"model.pattern={pattern * depth}") for depth in (1, 2))
+    for model in (shallow, deep):
+        compile_model(model, "regional", BACKEND)
+        for seed in range(2):
+            batch = random_batch(seed=seed)
+            gradients(model, batch)
+        with forward_only():
+            model.loss(batch.tokens, batch.targets, batch.doc_ids)
+        assert compiled_graphs() - before == len(pattern) + 1
+    assert_same_gradients(deep, tiny_model(*overrides, f"model.pattern={pattern * 2}"), batch)
+
+
+def test_the_gpu_kernels_trace_without_a_break():
+    kernels = [f"kernels.{op}=triton" for op in ("mhc", "mamba3", "m2rnn", "experts", "loss")]
+    model = tiny_model("model.pattern=MER", *kernels)
+    before = compiled_graphs()
+    compile_model(model, "regional", BACKEND)
+    assert_same_gradients(model, tiny_model("model.pattern=MER", "kernels=torch"), random_batch(1, 12), 1e-3)
+    assert compiled_graphs() - before == 4
+
+
+def test_full_compilation_makes_one_graph():
+    model = tiny_model("model.pattern=E*", "model.streams.kind=none")
+    before = compiled_graphs()
+    compile_model(model, "full", BACKEND)
+    gradients(model, random_batch())
+    assert compiled_graphs() - before == 1
+    assert_same_gradients(model, tiny_model("model.pattern=E*", "model.streams.kind=none"), random_batch())
+
+
+@pytest.mark.parametrize("streams_too", [False, True])
+def test_recomputation_changes_neither_gradients_nor_expert_loads(streams_too):
+    overrides = ["model.moe.balance=aux_loss", "model.streams.kind=dynamic"]
+    model = tiny_model(*overrides, f"model.streams.recompute={streams_too}")
+    plain = tiny_model(*overrides)
+    recompute_regions(model, ["mamba", "m2rnn", "attention", "moe", "mlp"])
+    calls = []
+    model.layers[1].mixer.module.router.register_forward_hook(lambda *_: calls.append(1))
+    batch = random_batch()
+    assert_same_gradients(model, plain, batch, 1e-5)
+    assert len(calls) == 2
+    loads = [[layer.load.tolist() for layer in each.loss(*batch[:3])[1]] for each in (model, plain)]
+    assert loads[0] == loads[1]
