@@ -6,15 +6,26 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice, choose
-from hydralm.kernels.mhc import reference
+from hydralm.kernels.mhc import fused, reference
 from hydralm.kernels.mhc.operands import Carry, Normalization, Projection
 
 MAX_STREAMS = 8
+# A read holds one token's streams in registers, with n and the width each padded to a power of two.
+MAX_PADDED_VALUES = 2**16
 
 
 def select_backend(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> Choice:
     """The backend that every op here takes for `n` streams of this width."""
-    return choose("mhc", backend, device, {})
+    return choose("mhc", backend, device, {"triton": _triton_obstacle(dtype, n, width)})
+
+
+def _triton_obstacle(dtype: torch.dtype, n: int, width: int) -> str | None:
+    if dtype not in (torch.bfloat16, torch.float32):
+        return f"needs bfloat16 or float32 streams, not {dtype}"
+    if n > MAX_STREAMS:
+        return f"takes at most {MAX_STREAMS} streams"
+    widest = MAX_PADDED_VALUES // next(padded for padded in (1, 2, 4, 8) if padded >= n)
+    return f"takes {n} streams up to a width of {widest}" if width > widest else None
 
 
 def static_read(
@@ -62,7 +73,10 @@ def write(carry: Carry, update: Tensor, *, backend: str = "auto") -> Tensor:
     _check_tensor("post", carry.maps[1], (batch, length, n), streams)
     if len(carry.maps) == 3:
         _check_tensor("comb", carry.maps[2], (batch, length, n, n), streams)
-    return _implementation(streams, backend).write(carry, update)
+    implementation = _implementation(streams, backend)
+    if len(carry.maps) == 3 and streams.requires_grad and torch.is_grad_enabled():
+        _check_same_backend(carry, implementation)
+    return implementation.write(carry, update)
 
 
 def collapse(
@@ -80,8 +94,14 @@ def collapse(
 
 
 def _implementation(streams: Tensor, backend: str) -> ModuleType:
-    select_backend(backend, streams.device, streams.dtype, streams.shape[2], streams.shape[3])
-    return reference
+    choice = select_backend(backend, streams.device, streams.dtype, streams.shape[2], streams.shape[3])
+    return fused if choice.backend == "triton" else reference
+
+
+def _check_same_backend(carry: Carry, implementation: ModuleType) -> None:
+    # The backends differ in which of read and write applies comb to the streams' gradient.
+    if isinstance(carry, fused.RemixingCarry) != (implementation is fused):
+        raise ValueError("write needs the very carry that dynamic_read returned, and the same backend")
 
 
 def _check_streams(streams: Tensor, norm: Normalization | None) -> None:

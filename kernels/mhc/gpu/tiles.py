@@ -1,0 +1,64 @@
+"""Block sizes, warps and pipeline depths, as each kernel's keyword arguments. Tuned on an H100."""
+
+from torch import Tensor
+from triton import next_power_of_2
+
+from hydralm.kernels.hardware import gpu_of
+
+Settings = dict[str, int]
+
+# One 16-byte access for each thread of a warp, in bf16.
+COLUMNS_PER_WARP = 256
+MIN_DOT = 16
+
+
+def _rows(n: int, width: int, columns: int, columns_per_warp: int = COLUMNS_PER_WARP) -> Settings:
+    block_d = next_power_of_2(columns)
+    warps = min(16, max(1, block_d // columns_per_warp))
+    return {"N": n, "WIDTH": width, "BLOCK_N": next_power_of_2(n), "BLOCK_D": block_d, "num_warps": warps}
+
+
+def extract_forward(n: int, width: int) -> Settings:
+    return _rows(n, width, width)
+
+
+def extract_backward(streams: Tensor, operands: int) -> tuple[int, Settings]:
+    """Also the programs for each multiprocessor. `operands` is the number of rows loaded for a token."""
+    n, width = streams.shape[2:]
+    settings = _rows(n, width, width)
+    programs = max(1, 16 // settings["num_warps"])
+    stage_bytes = 2 * operands * settings["BLOCK_D"] * streams.element_size()
+    pipelined = programs * 2 * stage_bytes <= gpu_of(streams.device).shared_memory
+    return programs, settings | {"STAGES": 3 if pipelined else 1}
+
+
+def inject_forward(n: int, width: int) -> Settings:
+    return _rows(n, width, min(width, 1024))
+
+
+def inject_backward(n: int, width: int) -> Settings:
+    return _rows(n, width, min(width, 1024), 512 if n <= 4 else 256)
+
+
+def dynamic_maps(n: int) -> Settings:
+    block_n = next_power_of_2(n)
+    return {"N": n, "BLOCK_N": block_n, "BLOCK_T": min(32, 512 // block_n**2), "num_warps": 1}
+
+
+def _projection(streams: Tensor, rows: int) -> Settings:
+    n, width = streams.shape[2:]
+    return {"N": n, "WIDTH": width, "ROWS": rows, "BLOCK_R": max(MIN_DOT, next_power_of_2(rows))}
+
+
+def project_forward(streams: Tensor, rows: int) -> Settings:
+    settings = _projection(streams, rows)
+    block_d = (128 if rows <= 32 else 64) if streams.element_size() == 2 else 32
+    return settings | {"BLOCK_T": 64, "BLOCK_D": block_d, "num_warps": 4, "num_stages": 3}
+
+
+def project_backward(streams: Tensor, rows: int) -> tuple[int, Settings]:
+    """Also the programs for each multiprocessor."""
+    settings = _projection(streams, rows)
+    if rows <= 32 and streams.element_size() == 2:
+        return 2, settings | {"BLOCK_T": 16, "BLOCK_D": 64, "STAGES": 3, "num_warps": 4}
+    return 1, settings | {"BLOCK_T": 16, "BLOCK_D": 16, "STAGES": 1, "num_warps": 8}
