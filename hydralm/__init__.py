@@ -1,3 +1,41 @@
-"""A trainer for hybrid language models."""
+"""A trainer for hybrid language models.
+
+The public API is the names below, `hydralm.ops` and `hydralm.layers`. The names are imported on
+first use, since PyTorch and Megatron take seconds and `hydralm --help` needs neither.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+__all__ = ["HydraLM", "KernelConfig", "Sampling", "Tokenizer", "UserError", "generate", "load", "stream"]
+
+if TYPE_CHECKING:
+    from hydralm.data import Tokenizer
+    from hydralm.errors import UserError
+    from hydralm.inference.loading import load
+    from hydralm.inference.sampling import Sampling
+    from hydralm.inference.text import generate, stream
+    from hydralm.model.config import KernelConfig
+    from hydralm.model.stack import HydraLM
+
+_HOMES = {
+    "HydraLM": "model.stack",
+    "KernelConfig": "model.config",
+    "Sampling": "inference.sampling",
+    "Tokenizer": "data",
+    "UserError": "errors",
+    "generate": "inference.text",
+    "load": "inference.loading",
+    "stream": "inference.text",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hydralm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hydralm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

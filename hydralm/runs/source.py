@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from hydralm.data import Tokenizer
 from hydralm.errors import UserError
 from hydralm.model.config import ModelConfig
 from hydralm.runs.checkpoint import latest_checkpoint
+from hydralm.runs.export import is_export, read_export
 from hydralm.runs.folder import RunFolder
 
 MODEL_PREFIX = "model."
@@ -38,11 +40,26 @@ class Source:
     tokenizer: Tokenizer
     seq_len: int  # the length it was trained at
     read_weights: Callable[[], dict[str, Tensor]]
+    run: RunConfig | None = None  # how it was trained, which an export does not say
 
 
 def open_source(path: str | Path) -> Source:
-    """A run folder, at its newest sound checkpoint."""
+    """An export, or a run at its newest sound checkpoint."""
     folder = RunFolder(path)
+    if folder.started:
+        return _open_run(folder)
+    if is_export(folder.path):
+        export = read_export(folder.path)
+        tokenizer = Tokenizer.load(export.path)
+        return Source(export.path, export.config, tokenizer, export.seq_len, export.read_weights)
+    if not folder.path.exists():
+        raise UserError(f"{folder.path} does not exist. Name the folder of a run or of an export.")
+    raise UserError(
+        f"{folder.path} is not a hydralm run or export. Name the folder that holds run.json or config.json."
+    )
+
+
+def _open_run(folder: RunFolder) -> Source:
     config = folder.read_config()
     checkpoint = latest_checkpoint(folder.checkpoints)
     if checkpoint is None:
@@ -54,7 +71,8 @@ def open_source(path: str | Path) -> Source:
     model.moe.quantise_from_step = 0
     assert config.train.seq_len is not None
     tokenizer = Tokenizer.load(folder.path)
-    return Source(folder.path, model, tokenizer, config.train.seq_len, lambda: checkpoint.read(MODEL_PREFIX))
+    read_weights = partial(checkpoint.read, MODEL_PREFIX)
+    return Source(folder.path, model, tokenizer, config.train.seq_len, read_weights, config)
 
 
 def adopt_architecture(config: RunConfig, source: ModelConfig, typed: Collection[str]) -> RunConfig:

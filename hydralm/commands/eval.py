@@ -1,0 +1,59 @@
+"""Score a run or an export on all of a corpus or, if none is named, on the run's validation text."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from hydralm.config.defaults import pick_device
+from hydralm.inference.arguments import (
+    CORPUS_KEYS,
+    MODEL_KEYS,
+    explaining_out_of_memory,
+    held_out_text,
+    new_parser,
+    parse,
+)
+from hydralm.runs.files import to_json
+from hydralm.runs.source import open_source
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = new_parser("eval", __doc__)
+    parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+    options, config = parse(parser, arguments, (*CORPUS_KEYS, *MODEL_KEYS))
+    device, source = pick_device(config.device), open_source(options.run)
+
+    # Megatron takes seconds to import: mistakes come first.
+    from hydralm.inference.loading import build_model
+    from hydralm.inference.scoring import loss_by_position, score
+
+    with explaining_out_of_memory():
+        model = build_model(source.config, source.read_weights(), device, config.kernels)
+        samples = held_out_text(source, config, options.overrides)
+        results = score(model, samples)._asdict() | {"seq_len": source.seq_len}
+        results["by_position"] = [
+            span._asdict() for span in loss_by_position(model, samples, source.tokenizer.eod)
+        ]
+    sys.stdout.write(to_json(results, indent=2) if options.json else _describe(results))
+
+
+def _describe(results: dict[str, Any]) -> str:
+    bits = results["bits_per_byte"]
+    lines = [
+        f"tokens         {results['tokens']:,}",
+        f"loss           {results['loss']:.4f} nats",
+        f"perplexity     {results['perplexity']:,.2f}",
+        f"bits per byte  {'unknown with this tokenizer' if bits is None else format(bits, '.4f')}",
+        "",
+        f"{'position':<15}{'tokens':>11}{'loss':>9}",
+    ]
+    for span in results["by_position"]:
+        positions = f"{span['first']}-{span['last']}"
+        if span["loss"] is None:
+            loss = f"{'-':>9}  no document is this long"
+        else:
+            loss = f"{span['loss']:9.4f}" + (
+                "  past the training length" * (span["first"] > results["seq_len"])
+            )
+        lines.append(f"{positions:<15}{span['tokens']:>11,}{loss}")
+    return "\n".join(lines) + "\n"

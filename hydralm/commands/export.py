@@ -1,0 +1,70 @@
+"""Write a run's weights as safetensors, with its config and tokenizer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from hydralm.config.defaults import pick_device
+from hydralm.errors import UserError
+from hydralm.inference.arguments import (
+    CORPUS_KEYS,
+    MODEL_KEYS,
+    explaining_out_of_memory,
+    held_out_text,
+    new_parser,
+    parse,
+)
+from hydralm.kernels.mxfp4 import BLOCK
+from hydralm.model.config import ModelConfig
+from hydralm.runs.export import WEIGHTS_FILE, require_vacant, write_export
+from hydralm.runs.source import Source, open_source
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = new_parser("export", __doc__)
+    parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_argument(
+        "--quantise",
+        "--quantize",
+        action="store_true",
+        help="store bf16 experts as MXFP4, and report the change in loss on the text that eval would score",
+    )
+    options, config = parse(parser, arguments, (*CORPUS_KEYS, *MODEL_KEYS))
+    if not options.quantise and (unused := [o for o in options.overrides if not o.startswith("device=")]):
+        raise UserError(f"{unused[0]} has no effect without --quantise.")
+    out = Path(options.out).expanduser()
+    require_vacant(out)
+    device, source = pick_device(config.device), open_source(options.run)
+    stored = _quantised(source) if options.quantise else source.config
+
+    # Megatron takes seconds to import: mistakes come first.
+    from hydralm.inference.loading import build_model, with_packed_experts
+    from hydralm.inference.scoring import score
+
+    with explaining_out_of_memory():
+        weights = source.read_weights()
+        if options.quantise:
+            samples = held_out_text(source, config, options.overrides)
+            before, after = (
+                score(build_model(model, weights, device, config.kernels), samples)
+                for model in (source.config, stored)
+            )
+            print(
+                f"MXFP4 experts change the loss on {before.tokens:,} tokens from {before.loss:.4f} "
+                f"to {after.loss:.4f} ({after.loss - before.loss:+.4f} nats)."
+            )
+        if stored.moe.weights != "bf16":
+            weights = with_packed_experts(weights, stored.moe.scale_rule, device)
+    write_export(out, stored, source.tokenizer, source.seq_len, weights)
+    print(f"Exported {source.path} to {out}: {(out / WEIGHTS_FILE).stat().st_size / 1e6:,.1f} MB of weights.")
+
+
+def _quantised(source: Source) -> ModelConfig:
+    config = source.config
+    if "E" not in config.pattern or config.moe.weights != "bf16":
+        reason = "its experts are MXFP4 already" if "E" in config.pattern else "it has no experts"
+    elif config.width % BLOCK or config.moe.width % BLOCK:
+        reason = f"MXFP4 needs model.width and model.moe.width in multiples of {BLOCK}"
+    else:
+        return replace(config, moe=replace(config.moe, weights="mxfp4"))
+    raise UserError(f"Cannot quantise {source.path}: {reason}. Leave --quantise out.")

@@ -1,0 +1,66 @@
+"""What `generate`, `eval` and `export` share: a trained model's folder, and KEY=VALUE overrides."""
+
+import argparse
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from hydralm.config.overrides import load_config, typed_keys
+from hydralm.config.schema import RunConfig
+from hydralm.data import ValidationSamples, prepare
+from hydralm.errors import UserError
+from hydralm.model.settings import SettingError, require
+from hydralm.runs.source import Source
+
+MODEL_KEYS = ("device", "kernels")
+CORPUS_KEYS = ("data", "eval.tokens")
+NAMING_A_CORPUS = {"data", "data.kind", "data.path", "data.blend"}
+
+
+def new_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"hydralm {command}", description=description)
+    parser.add_argument("run", metavar="RUN", help="the folder of a run or of an export")
+    return parser
+
+
+def parse(
+    parser: argparse.ArgumentParser, arguments: Sequence[str], keys: Collection[str]
+) -> tuple[argparse.Namespace, RunConfig]:
+    """The options, and the config that the overrides make. Only `keys` and the keys under them may be set."""
+    allowed = ", ".join(keys)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"as for train: {allowed}")
+    options = parser.parse_intermixed_args(arguments)
+    for override in options.overrides:
+        if "=" not in override:
+            parser.error(f"{override!r} is neither an option nor KEY=VALUE")
+    for key in sorted(typed_keys(options.overrides)):
+        if key not in keys and key.partition(".")[0] not in keys:
+            raise SettingError(f"{key} has no effect on `{parser.prog}`, which takes: {allowed}.")
+    return options, load_config(options.overrides)
+
+
+def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -> ValidationSamples:
+    """All of the corpus that the overrides name, or else the text that the run was validated on."""
+    typed = typed_keys(overrides)
+    fix = f"conflicts with {source.path}, which brings its own tokenizer"
+    require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
+    if typed & NAMING_A_CORPUS:
+        data, limit = replace(config.data, validation_fraction=1), None
+    elif source.run is not None:
+        data, limit = source.run.data, source.run.eval.tokens
+    else:
+        raise UserError(f"{source.path} is an export, which names no corpus. Add data=files data.path=PATH.")
+    settings = [key.removeprefix("data.") for key in typed if key.startswith("data.")]
+    data = replace(data, **{name: getattr(config.data, name) for name in settings})
+    corpus = prepare(data, source.config.vocab_size, source.tokenizer)
+    return corpus.validation_samples(source.seq_len, config.eval.tokens if "eval.tokens" in typed else limit)
+
+
+@contextmanager
+def explaining_out_of_memory(fix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"The GPU is out of memory. {fix}Free some of it, or add device=cpu.") from None

@@ -1,0 +1,154 @@
+"""Decoding a batch: the prompts in chunks, and then one recurrent step a token."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hydralm.errors import UserError
+from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
+from hydralm.model.megatron import run_layer
+from hydralm.model.stack import HydraLM
+from hydralm.model.streams import expand_streams
+
+PIECE = 1024  # tokens of a row in one pass, which bounds the memory that a long prompt takes
+CACHE_MULTIPLE = 256  # attention compiles once for each size of its cache
+
+
+class Decoder:
+    """Continues each prompt by up to `max_tokens`. Row i's tokens depend on no other row.
+
+    On a GPU each step after the first replays one CUDA graph, which holds the sampler too.
+    `compile` fuses the step's small operations, with one compilation for each kind of layer.
+    """
+
+    def __init__(
+        self,
+        model: HydraLM,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        sampling: Sampling,
+        *,
+        compile: bool = False,
+    ) -> None:
+        self.model = model
+        self.prompts = prompts
+        self.sampling = sampling
+        self.max_tokens = max_tokens
+        self.steps_done = 0
+        slots = max(map(len, prompts)) + max_tokens
+        self._state = model.new_state(len(prompts), slots + -slots % CACHE_MULTIPLE)
+        self._draws = _draws(sampling.seed, len(prompts), max_tokens).to(model.device)
+        self._position = torch.zeros(1, dtype=torch.int64, device=model.device)
+        self._tokens = self._position.new_zeros(len(prompts), 1)
+        self._compile = compile
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self.logits = torch.empty(
+            len(prompts), model.config.vocab_size, dtype=model.dtype, device=model.device
+        )
+
+    def step(self) -> list[int]:
+        """Each row's next token. `logits` then holds what they were drawn from."""
+        if self.steps_done == self.max_tokens:
+            raise IndexError(f"this decoder has room for {self.max_tokens} tokens")
+        if self._graph is not None:
+            self._graph.replay()
+        else:
+            with self._running_python():
+                if self.steps_done == 0:
+                    self._fill()
+                elif self._tokens.is_cuda:
+                    self._graph = _run_and_capture(self._advance)
+                else:
+                    self._advance()
+        self.steps_done += 1
+        tokens = self._tokens.view(-1).tolist()
+        if NO_TOKEN in tokens:
+            raise UserError("The model's logits are not finite. Its training has probably diverged.")
+        return tokens
+
+    @contextmanager
+    def _running_python(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.cuda.device_of(self._tokens))
+            if self._compile:
+                # One function serves every kind of layer, batch size and cache size.
+                limit = torch._dynamo.config.accumulated_recompile_limit
+                stack.enter_context(torch._dynamo.config.patch(recompile_limit=limit))
+            else:
+                # The layers of a model in training are compiled, and each new shape would compile them again.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    def _fill(self) -> None:
+        """Rows are padded on the left. The padding is a document of its own, so nothing of it is seen."""
+        length = max(map(len, self.prompts))
+        starts = [length - len(prompt) for prompt in self.prompts]
+        rows = [[0] * start + list(prompt) for start, prompt in zip(starts, self.prompts, strict=True)]
+        tokens = torch.tensor(rows, device=self.model.device)
+        doc_ids = (torch.arange(length) >= torch.tensor(starts)[:, None]).to(tokens.device, torch.int32)
+        for piece in pieces(length, avoiding=starts):
+            streams = self.model.trunk(tokens[:, piece], doc_ids[:, piece].contiguous(), self._state).streams
+        self._choose(self.model.head(streams[:, -1:].contiguous()))
+
+    def _advance(self) -> None:
+        model = self.model
+        step_layer, step_head = _compiled_steps() if self._compile else (_step_layer, _step_head)
+        streams = expand_streams(model.embedding(self._tokens).to(model.dtype), model.config.streams)
+        for layer, state in zip(model.layers, self._state, strict=True):
+            streams = step_layer(layer, streams, state)
+        self._choose(step_head(model.head, streams))
+
+    def _choose(self, logits: Tensor) -> None:
+        self.logits.copy_(logits[:, 0])
+        draws = self._draws.index_select(0, self._position)[0]
+        self._tokens.copy_(choose_tokens(self.logits, draws, self.sampling)[:, None])
+        self._position += 1
+
+
+def pieces(length: int, avoiding: Collection[int] = ()) -> Iterator[slice]:
+    """Cut a row into passes, but never where a document starts: it would continue the one before."""
+    start = 0
+    while start < length:
+        end = start + PIECE
+        while end in avoiding:
+            end += 1
+        yield slice(start, end)
+        start = end
+
+
+def _draws(seed: int | None, rows: int, steps: int) -> Tensor:
+    """[steps, rows]. Each row has a sequence of its own, the same on every device."""
+    seeds = np.random.SeedSequence(seed).spawn(rows)
+    return torch.from_numpy(np.stack([np.random.default_rng(row).random(steps) for row in seeds], axis=1))
+
+
+def _step_layer(layer: nn.Module, streams: Tensor, state: Any) -> Tensor:
+    """Only the streams leave, so that the compiler drops the routers' statistics."""
+    return run_layer(layer, streams, None, state).streams
+
+
+def _step_head(head: nn.Module, streams: Tensor) -> Tensor:
+    return head(streams)
+
+
+@functools.cache
+def _compiled_steps() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
+    return compiled(_step_layer), compiled(_step_head)
+
+
+def _run_and_capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """The real run builds the kernels and the libraries' workspaces. Capturing runs nothing."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        step()
+    return graph

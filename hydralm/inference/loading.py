@@ -1,0 +1,105 @@
+"""From a run or an export to a model that is ready for inference."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hydralm.config.defaults import pick_device
+from hydralm.data import Tokenizer
+from hydralm.errors import UserError
+from hydralm.kernels import mxfp4
+from hydralm.model.config import KernelConfig, ModelConfig
+from hydralm.model.expert_bank import PROJECTIONS, ExpertBank
+from hydralm.model.linear import Linear
+from hydralm.model.megatron import mixer_of
+from hydralm.model.settings import require
+from hydralm.model.stack import HydraLM, meta_model
+from hydralm.runs.source import open_source
+
+
+def load(
+    path: str | Path, device: str | torch.device = "auto", *, kernels: KernelConfig | None = None
+) -> tuple[HydraLM, Tokenizer]:
+    """The model and the tokenizer of a run or an export.
+
+    The model is for inference: it has no fp32 masters and takes no gradients. `device` sets its
+    precision, so load it again to move it. To train it further, use `init_from`.
+    """
+    device = resolve_device(device)
+    source = open_source(path)
+    return build_model(source.config, source.read_weights(), device, kernels), source.tokenizer
+
+
+def resolve_device(requested: str | torch.device) -> torch.device:
+    if requested == "auto":
+        return pick_device("auto")
+    kind, _, index = str(requested).partition(":")
+    known = kind in ("cpu", "cuda") and (not index or index.isdecimal())
+    require(known, "device", requested, "must be auto, cpu, cuda or cuda:N")
+    default = pick_device(kind)
+    if kind == "cpu" or not index:
+        return default
+    count = torch.cuda.device_count()
+    require(int(index) < count, "device", requested, f"does not exist: the last GPU is cuda:{count - 1}")
+    return torch.device(requested)
+
+
+def build_model(
+    config: ModelConfig,
+    weights: Mapping[str, Tensor],
+    device: torch.device,
+    kernels: KernelConfig | None = None,
+) -> HydraLM:
+    """A model that gives the logits which these weights gave in training."""
+    if config.moe.weights != "bf16":
+        weights = with_packed_experts(weights, config.moe.scale_rule, device)
+        # A CPU has no kernel that reads MXFP4. Dense banks decode it once, and not for every token.
+        mode = "mxfp4_frozen" if device.type == "cuda" else "bf16"
+        config = replace(config, moe=replace(config.moe, weights=mode))
+    model = meta_model(config, kernels or KernelConfig(), device).requires_grad_(False).eval()
+    model.kernel_choices(device)
+    _round_matrices(model)
+    model.to_empty(device=device)
+    _reset_unsaved_buffers(model)
+    try:
+        problems = model.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise
+        raise UserError(
+            f"The weights do not fit their config: {str(error).splitlines()[1].strip()}"
+        ) from None
+    for problem, names in (("lack", problems.missing_keys), ("have an unknown", problems.unexpected_keys)):
+        if names:
+            raise UserError(f"The weights do not fit their config: they {problem} {names[0]}.")
+    return model
+
+
+def with_packed_experts(
+    weights: Mapping[str, Tensor], scale_rule: str, device: torch.device
+) -> dict[str, Tensor]:
+    """`weights` with MXFP4 blocks and scales in place of the experts' masters. `device` does the work."""
+    masters = tuple(f".experts.{projection}" for projection in PROJECTIONS)
+    packed = dict(weights)
+    for name in filter(lambda name: name.endswith(masters), weights):
+        blocks, scales = mxfp4.quantise(packed.pop(name).to(device), scale_rule)
+        packed |= {f"{name}_blocks": blocks.cpu(), f"{name}_scales": scales.cpu()}
+    return packed
+
+
+def _round_matrices(model: HydraLM) -> None:
+    """Hold in the compute dtype the weights that each use would cast to it. No result changes."""
+    for module in (model.embedding, model.head, *model.modules_of(Linear), *model.modules_of(ExpertBank)):
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.data.to(model.dtype)
+
+
+def _reset_unsaved_buffers(model: HydraLM) -> None:
+    """A mixer may keep a table that is in no state dict. Drawing every weight would take far longer."""
+    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        for mixer in map(mixer_of, model.layers):
+            if dict(mixer.named_buffers()).keys() - mixer.state_dict().keys():
+                mixer.reset_parameters()

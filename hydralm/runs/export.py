@@ -1,0 +1,105 @@
+"""The export format: one safetensors file, config.json and the tokenizer. docs/inference.md describes it."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+import hydralm
+from hydralm.config.overrides import to_run_config
+from hydralm.data import Tokenizer
+from hydralm.errors import UserError
+from hydralm.model.config import ModelConfig
+from hydralm.runs.files import require_known_format, sync, to_json
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+
+# The stored names leave out the Megatron slots that hold each part of a layer.
+STORED_NAMES = {".mixer.module.": ".mixer.", ".norm.junction.": ".junction."}
+
+
+class Export(NamedTuple):
+    path: Path
+    config: ModelConfig
+    seq_len: int
+    sha256: str
+
+    def read_weights(self) -> dict[str, Tensor]:
+        file = self.path / WEIGHTS_FILE
+        if not file.is_file() or _checksum(file) != self.sha256:
+            problem = "fails its checksum" if file.is_file() else "is missing"
+            raise UserError(f"{file} {problem}. Copy the export again, or export its run again.")
+        return _renamed(load_file(file), {stored: own for own, stored in STORED_NAMES.items()})
+
+
+def is_export(path: Path) -> bool:
+    return (path / CONFIG_FILE).is_file()
+
+
+def read_export(path: Path) -> Export:
+    file = path / CONFIG_FILE
+    try:
+        saved = json.loads(file.read_bytes())
+        require_known_format(file, saved["format_version"], FORMAT_VERSION)
+        config = to_run_config({"model": saved["model"]}).model
+        return Export(path, config, int(saved["seq_len"]), saved["sha256"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged, or is not from a hydralm export: {error!r}.") from None
+
+
+def require_vacant(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} already exists, and an export overwrites nothing. Name a new folder.")
+
+
+def write_export(
+    path: Path, config: ModelConfig, tokenizer: Tokenizer, seq_len: int, weights: Mapping[str, Tensor]
+) -> None:
+    """The folder appears whole or not at all."""
+    require_vacant(path)
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.partial-{os.getpid()}")
+    try:
+        tokenizer.save(draft)
+        save_file(_renamed(weights, STORED_NAMES), draft / WEIGHTS_FILE, {"format": "pt"})
+        saved = {
+            "format_version": FORMAT_VERSION,
+            "version": hydralm.__version__,
+            "seq_len": seq_len,
+            "sha256": _checksum(draft / WEIGHTS_FILE),
+            "model": asdict(config),
+        }
+        (draft / CONFIG_FILE).write_text(to_json(saved, indent=2), encoding="utf-8")
+        # safetensors leaves its file readable by the owner alone.
+        shutil.copymode(draft / CONFIG_FILE, draft / WEIGHTS_FILE)
+        for written in (*draft.iterdir(), draft):
+            sync(written)
+        draft.rename(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {path}: {error}.") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _renamed(weights: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
+    def rename(name: str) -> str:
+        for old, new in names.items():
+            name = name.replace(old, new, 1)
+        return name
+
+    return {rename(name): tensor for name, tensor in weights.items()}
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -1,0 +1,57 @@
+"""One token of hydra_base at batch 1: the whole step, sampling and the token's way to the host included."""
+
+import dataclasses
+import functools
+
+import torch
+
+from benchmarks.harness import Workload, require_close
+from hydralm.config.overrides import load_config
+from hydralm.inference.decoder import Decoder
+from hydralm.inference.loading import build_model
+from hydralm.inference.sampling import Sampling
+from hydralm.model.config import KernelConfig, ModelConfig
+from hydralm.model.stack import HydraLM, meta_model
+
+PROMPT_TOKENS, MAX_TOKENS = 512, 512
+CHECKED_STEPS = 8
+SAMPLING = Sampling(temperature=0.8, top_k=50, top_p=0.95, seed=0)
+# Both sides round to bf16 in each of 32 sublayers, and a near tie may route a token another way.
+MODEL_TOLERANCE = 5e-2
+
+
+def _model(config: ModelConfig, kernels: KernelConfig) -> HydraLM:
+    """Seeded random weights, as `hydralm.load` would hold them."""
+    device = torch.device("cuda")
+    untrained = meta_model(config, kernels, device)
+    untrained.initialise(device, seed=0)
+    return build_model(config, untrained.state_dict(), device, kernels)
+
+
+def generate(*overrides: str, compile: bool = True) -> Workload:
+    config = load_config(["model=hydra_base", *overrides])
+    fallbacks = KernelConfig(**dict.fromkeys(dataclasses.asdict(config.kernels), "torch"))
+    reference = _model(config.model, fallbacks)
+    prompt = torch.randint(config.model.vocab_size, (PROMPT_TOKENS,)).tolist()
+
+    def start(model: HydraLM) -> Decoder:
+        return Decoder(model, [prompt], MAX_TOKENS, SAMPLING, compile=compile)
+
+    ours = start(_model(config.model, config.kernels))
+
+    def check() -> None:
+        steps = [(ours.step()[0], ours.logits.clone()) for _ in range(CHECKED_STEPS)]
+        tokens, logits = zip(*steps, strict=True)
+        text = torch.tensor([[*prompt, *tokens[:-1]]], device=reference.device)
+        expected = reference(text, state=reference.new_state(*text.shape))[0, -CHECKED_STEPS:]
+        require_close({"logits": torch.cat(logits)}, {"logits": expected}, MODEL_TOLERANCE)
+
+    # A decoder replays a CUDA graph of its own.
+    return Workload(ours.step, check, fallback=start(reference).step, graphed=False)
+
+
+CASES = {
+    "generate_base": generate,
+    "generate_base_bf16_experts": functools.partial(generate, "model.moe.weights=bf16"),
+    "generate_base_uncompiled": functools.partial(generate, compile=False),
+}
