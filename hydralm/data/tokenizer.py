@@ -86,7 +86,7 @@ class Tokenizer:
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         """Encodes on all cores."""
-        return [np.array(encoding.ids, np.int32) for encoding in self._engine.encode_batch(texts)]
+        return [_ids(encoding) for encoding in self._engine.encode_batch(texts)]
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """The text without special tokens, or the ids as numbers when there are only ids."""
@@ -144,6 +144,12 @@ class _Engine:
         else:
             return {}
         return lengths | {t["id"]: 0 if t["special"] else len(t["content"].encode()) for t in self.added}
+
+
+def _ids(encoding: Any) -> np.ndarray:
+    # In 1.x, building the list `ids` takes longer than encoding does, and on one core.
+    exporter = getattr(encoding, "ids_dlpack", None)
+    return np.array(encoding.ids, np.int64) if exporter is None else np.from_dlpack(exporter)
 
 
 def _sentencepiece_bytes(piece: str) -> int:

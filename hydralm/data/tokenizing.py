@@ -79,10 +79,11 @@ def _write_entry(source: TextSource, tokenizer: Tokenizer, entry: Path) -> Facts
 
 def _encode_source(source: TextSource, tokenizer: Tokenizer) -> Generator[_Encoded, None, None]:
     limit = source.config.max_tokens
+    size = source.size if limit is None else None  # progress is in bytes if this is known, else in tokens
     total = 0
     with (
-        track(f"Tokenising {source.name}", limit or source.size) as advance,
-        closing(source.read(advance if limit is None else lambda _: None)) as texts,
+        track(f"Tokenising {source.name}", size or limit) as advance,
+        closing(source.read(advance if size else lambda _: None)) as texts,
     ):
         for batch in _encode_while_reading(_batches(texts, limit), tokenizer):
             if limit is not None and total + len(batch.tokens) >= limit:
@@ -91,7 +92,8 @@ def _encode_source(source: TextSource, tokenizer: Tokenizer) -> Generator[_Encod
                 return
             yield batch
             total += len(batch.tokens)
-            advance(0 if limit is None else len(batch.tokens), f"{total:,} tokens")
+            if not size:
+                advance(len(batch.tokens), f"{total:,} tokens" if limit else "tokens")
 
 
 def _batches(texts: Iterable[str], max_tokens: int | None) -> Iterator[list[str]]:
