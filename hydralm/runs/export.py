@@ -9,8 +9,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 import hydralm
@@ -26,20 +26,23 @@ WEIGHTS_FILE = "model.safetensors"
 
 # The stored names leave out the Megatron slots that hold each part of a layer.
 STORED_NAMES = {".mixer.module.": ".mixer.", ".norm.junction.": ".junction."}
+OWN_NAMES = {stored: own for own, stored in STORED_NAMES.items()}
 
 
 class Export(NamedTuple):
     path: Path
     config: ModelConfig
     seq_len: int
-    sha256: str
 
-    def read_weights(self) -> dict[str, Tensor]:
-        file = self.path / WEIGHTS_FILE
-        if not file.is_file() or _checksum(file) != self.sha256:
-            problem = "fails its checksum" if file.is_file() else "is missing"
-            raise UserError(f"{file} {problem}. Copy the export again, or export its run again.")
-        return _renamed(load_file(file), {stored: own for own, stored in STORED_NAMES.items()})
+    def read_weights(self, prefix: str = "") -> dict[str, Tensor]:
+        """The tensors whose names in the model start with `prefix`, on the CPU and without it."""
+        with safe_open(self.path / WEIGHTS_FILE, "pt") as file:
+            names = {_renamed(stored, OWN_NAMES): stored for stored in file.keys()}  # noqa: SIM118
+            return {
+                name.removeprefix(prefix): file.get_tensor(stored)
+                for name, stored in names.items()
+                if name.startswith(prefix)
+            }
 
 
 def is_export(path: Path) -> bool:
@@ -52,9 +55,14 @@ def read_export(path: Path) -> Export:
         saved = json.loads(file.read_bytes())
         require_known_format(file, saved["format_version"], FORMAT_VERSION)
         config = to_run_config({"model": saved["model"]}).model
-        return Export(path, config, int(saved["seq_len"]), saved["sha256"])
+        seq_len, checksum = int(saved["seq_len"]), saved["sha256"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged, or is not from a hydralm export: {error!r}.") from None
+    weights = path / WEIGHTS_FILE
+    if not weights.is_file() or _checksum(weights) != checksum:
+        problem = "fails its checksum" if weights.is_file() else "is missing"
+        raise UserError(f"{weights} {problem}. Copy the export again, or export its run again.")
+    return Export(path, config, seq_len)
 
 
 def require_vacant(path: Path) -> None:
@@ -71,7 +79,8 @@ def write_export(
     draft = path.with_name(f".{path.name}.partial-{os.getpid()}")
     try:
         tokenizer.save(draft)
-        save_file(_renamed(weights, STORED_NAMES), draft / WEIGHTS_FILE, {"format": "pt"})
+        stored = {_renamed(name, STORED_NAMES): tensor for name, tensor in weights.items()}
+        save_file(stored, draft / WEIGHTS_FILE, {"format": "pt"})
         saved = {
             "format_version": FORMAT_VERSION,
             "version": hydralm.__version__,
@@ -91,13 +100,10 @@ def write_export(
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _renamed(weights: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
-    def rename(name: str) -> str:
-        for old, new in names.items():
-            name = name.replace(old, new, 1)
-        return name
-
-    return {rename(name): tensor for name, tensor in weights.items()}
+def _renamed(name: str, changes: Mapping[str, str]) -> str:
+    for old, new in changes.items():
+        name = name.replace(old, new, 1)
+    return name
 
 
 def _checksum(file: Path) -> str:

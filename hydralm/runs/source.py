@@ -1,9 +1,9 @@
 """A trained model on disk, as `init_from` and loading see it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from torch import Tensor
 
@@ -33,13 +33,18 @@ ADJUSTABLE = (
 )
 
 
+class WeightReader(Protocol):
+    def __call__(self, prefix: str = "") -> dict[str, Tensor]:
+        """The part of the model's state dict under `prefix`, on the CPU and without the prefix."""
+
+
 @dataclass(frozen=True)
 class Source:
     path: Path
     config: ModelConfig
     tokenizer: Tokenizer
     seq_len: int  # the length it was trained at
-    read_weights: Callable[[], dict[str, Tensor]]
+    read_weights: WeightReader
     run: RunConfig | None = None  # how it was trained, which an export does not say
 
 
@@ -71,7 +76,10 @@ def _open_run(folder: RunFolder) -> Source:
     model.moe.quantise_from_step = 0
     assert config.train.seq_len is not None
     tokenizer = Tokenizer.load(folder.path)
-    read_weights = partial(checkpoint.read, MODEL_PREFIX)
+
+    def read_weights(prefix: str = "") -> dict[str, Tensor]:
+        return checkpoint.read(MODEL_PREFIX + prefix)
+
     return Source(folder.path, model, tokenizer, config.train.seq_len, read_weights, config)
 
 
