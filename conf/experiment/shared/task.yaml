@@ -1,0 +1,20 @@
+# @package _global_
+# Two layers of one mixer at a time, matched to the largest, with nothing else to help them.
+defaults: [sweep, _self_]
+model:
+  name: two_layers
+  pattern: M-M-
+  width: 128
+  streams: {kind: none}
+  mamba: {rank: 1, state_size: 64, head_dim: 64}
+  m2rnn: {heads: 8, key_dim: 64}
+  attention: {heads: 2, kv_heads: 2, head_dim: 64, rope: true}
+  mlp: {width: 256}
+match: {by: active_parameters}
+train: {seq_len: 64, batch_size: 128, tokens: 16_384_000}
+optim: {lr: 3e-3}
+eval: {tokens: 32_768}
+hydra:
+  sweeper:
+    params:
+      model.pattern: "*-*-,M-M-,R-R-"

@@ -1,0 +1,145 @@
+"""What a Hydra multirun does with each job, and at its start and end."""
+
+import sys
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, cast
+
+from filelock import FileLock, Timeout
+from hydra import compose
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from hydralm.config.overrides import flatten, from_hydra, parse_overrides, to_run_config, typed_keys
+from hydralm.config.schema import RunConfig
+from hydralm.console import console
+from hydralm.experiments.crew import Crew, leads
+from hydralm.experiments.jobs import BOOKKEEPING, Job, digest, jobs_in
+from hydralm.experiments.worker import Order, run_apart
+from hydralm.model.settings import SettingError
+
+# More seeds or a wider grid of learning rates add to a sweep, and do not start another.
+EXTENDING = ("seed", "optim.lr")
+
+
+def sweep_dir(run_dir: object, experiment: str | None, overrides: ListConfig) -> str:
+    """Without `run_dir` the folder follows from the command, so that the same command finds it again."""
+    if run_dir is not None:
+        return str(Path(str(run_dir)).expanduser())
+    name, lines = experiment or "sweep", _without(_lines(overrides), ("experiment", *EXTENDING))
+    return f"runs/{name}-{digest(sorted(lines))}" if lines else f"runs/{name}"
+
+
+# Hydra hands the cached value on to each job, whose own overrides would give another.
+OmegaConf.register_new_resolver("sweep_dir", sweep_dir, use_cache=True, replace=True)
+
+
+def run_job(settings: DictConfig, swept_by_user: Collection[str]) -> None:
+    """Run the current Hydra job, unless it is done or another process has it. A failure is only recorded."""
+    hydra = HydraConfig.get()
+    overrides = _lines(hydra.overrides.task)
+    swept = {*swept_by_user, *(key.lstrip("+") for key in hydra.sweeper.get("params") or ())}
+    fixed = _without(overrides, swept)
+    own = [line for line in overrides if line not in fixed]
+    reference = None
+    if settings.match.by != "none" and settings.match.target is None:
+        reference = to_run_config(compose(hydra.job.config_name, [*_lines(hydra.overrides.hydra), *fixed]))
+
+    order: Order | SettingError
+    try:
+        order = Order(from_hydra(settings, overrides), typed_keys(overrides), reference)
+        asked = _settings(order.config)
+    except SettingError as error:
+        order, asked = error, _settings(OmegaConf.to_container(settings))
+    identity = [_unusual(asked), reference and _unusual(flatten(reference.model, "model."))]
+    job = Job.find(Path(hydra.runtime.output_dir), identity, own)
+
+    crew = Crew(hydra.job.num)
+    console.quiet = not crew.leads
+    title = f"job {hydra.job.num + 1}: {' '.join(own)}"
+    with ExitStack() as locks:
+        excuse = crew.from_leader("excuse", _claim(job, locks) if crew.leads else None)
+        console.print(f"{title} is skipped: {excuse}." if excuse else f"\n{title}")
+        if not excuse:
+            if crew.leads:
+                job.describe(hydra.job.num, own, asked)
+                job.summary.unlink(missing_ok=True)
+            _attempt(job, order, crew)
+        crew.finish()
+
+
+def _claim(job: Job, locks: ExitStack) -> str | None:
+    """Take the job for as long as `locks` is open, or say why not."""
+    job.path.mkdir(exist_ok=True)
+    try:
+        locks.enter_context(FileLock(job.path / ".job.lock", timeout=0))
+    except Timeout:
+        return "another process is running it"
+    return "it has finished with these settings" if job.finished else None
+
+
+def _attempt(job: Job, order: Order | SettingError, crew: Crew) -> None:
+    if isinstance(order, SettingError):
+        console.print(f"error: {order}")
+        if crew.leads:
+            job.record_end("failed", str(order))
+        return
+    sweep = job.path.parent
+    order.config.run_dir = str(job.path)
+    order.config.logger.group = order.config.logger.group or sweep.name
+    if (stop_signal := run_apart(job, order, crew)) is not None:
+        console.print(f"The sweep in {sweep} is stopped. The same command resumes it.")
+        sys.exit(128 + stop_signal)
+
+
+def _lines(overrides: Any) -> list[str]:
+    """As they were typed: reading Hydra's list item by item would resolve any ${...} in them."""
+    return cast(list[str], OmegaConf.to_container(overrides))
+
+
+def _without(lines: list[str], keys: Collection[str]) -> list[str]:
+    overrides = zip(lines, parse_overrides(lines), strict=True)
+    return [line for line, override in overrides if override.key_or_group not in keys]
+
+
+def _settings(config: object) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config).items() if key not in BOOKKEEPING}
+
+
+def _unusual(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are not at their defaults, so that a release that adds a setting still finds the job."""
+    defaults = flatten(RunConfig())
+    return {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
+
+
+class Tally(Callback):
+    """Ends a sweep with what became of its jobs, and exits with 1 if one of this launch's fell short."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        self._folder = Path(config.hydra.sweep.dir)
+        self._ended_before = self._endings()
+        if leads():
+            console.print(f"The sweep is in {self._folder}.")
+
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
+        if not leads():
+            return
+        summaries = {job.path: job.read_summary() for job in jobs_in(self._folder)}
+        counts = Counter(summary["status"] for summary in summaries.values())
+        console.print(
+            f"\n{self._folder}: " + ", ".join(f"{n} {status}" for status, n in counts.items()) + "."
+        )
+        ended_now = sorted(path for path, _ in self._endings() - self._ended_before)
+        broken = [path for path in ended_now if summaries[path]["status"] != "finished"]
+        for path in broken:
+            summary = summaries[path]
+            console.print(f"  {path.name}: {summary.get('error') or summary['status']}")
+        console.print(f"To compare the arms: hydralm report {self._folder}")
+        if broken:
+            sys.exit(1)
+
+    def _endings(self) -> set[tuple[Path, int]]:
+        return {(path.parent, path.stat().st_mtime_ns) for path in self._folder.glob("*/summary.json")}
