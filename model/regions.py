@@ -24,8 +24,13 @@ def find_regions(model: HydraLM) -> dict[str, list[nn.Module]]:
     return regions | {"head": [model.head]}
 
 
-def compile_model(model: HydraLM, mode: str, backend: str = "inductor") -> None:
-    """`regional` makes one graph a region, which every member runs with its own weights."""
+def compile_model(
+    model: HydraLM, mode: str, backend: str = "inductor", may_break: Collection[str] = ()
+) -> None:
+    """`regional` makes one graph a region, which every member runs with its own weights.
+
+    A graph break is an error, except in the regions named in `may_break`.
+    """
     if mode == "none":
         return
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, GRAPHS_PER_FUNCTION)
@@ -33,10 +38,10 @@ def compile_model(model: HydraLM, mode: str, backend: str = "inductor") -> None:
     if mode == "full":
         model.loss = compiled(model.loss)  # type: ignore[method-assign]
         return
-    for members in find_regions(model).values():
+    for name, members in find_regions(model).items():
         for member in members:
             # Compiling `forward` and not the module keeps hooks, such as FSDP's, out of the graph.
-            member.forward = compiled(member.forward)  # type: ignore[method-assign]
+            member.forward = compiled(member.forward, fullgraph=name not in may_break)  # type: ignore[method-assign]
 
 
 def recompute_regions(model: HydraLM, names: Collection[str]) -> None:

@@ -138,25 +138,33 @@ class HydraLM(nn.Module):
     def kernel_choices(self, device: torch.device) -> dict[str, Choice]:
         """The backend that each op of this model takes on `device`. Raises if a named one cannot run."""
         choices: dict[str, Choice] = {}
-        for part in self._parts():
+        for part in (part for *_, parts in self._units() for part in parts):
             if hasattr(part, "kernel_choices"):
                 choices |= part.kernel_choices(device, self.dtype)
         return choices
 
     def initialise(self, device: torch.device, seed: int) -> None:
-        """Give a model built on the meta device its memory and its initial weights.
+        """Give a model built on the meta device its memory and its initial weights."""
+        for _ in self.initialised_units(device, seed):
+            pass
 
-        Each part draws from its own seed, so that changing one layer leaves the others as they were.
+    def initialised_units(self, device: torch.device, seed: int) -> Iterator[tuple[str, nn.Module]]:
+        """Initialise the embedding, each layer and the head in turn, and yield each with its name.
+
+        Each draws from its own seed, so that changing one layer leaves the others as they were.
         """
-        for number, part in enumerate(self._parts()):
-            torch.manual_seed(derived_seed(seed, f"part {number}"))
-            part.to_empty(device=device)
-            part.reset_parameters()
+        for name, unit, parts in self._units():
+            unit.to_empty(device=device)
+            for number, part in enumerate(parts):
+                torch.manual_seed(derived_seed(seed, f"{name} {number}"))
+                part.reset_parameters()
+            yield name, unit
 
-    def _parts(self) -> Iterator[Any]:
-        yield from (self.embedding, self.head)
-        for layer in self.layers:
-            yield from (junction_of(layer), mixer_of(layer))
+    def _units(self) -> Iterator[tuple[str, nn.Module, list[Any]]]:
+        yield "embedding", self.embedding, [self.embedding]
+        for index, layer in enumerate(self.layers):
+            yield f"layers.{index}", layer, [junction_of(layer), mixer_of(layer)]
+        yield "head", self.head, [self.head]
 
 
 def meta_model(config: ModelConfig, kernels: KernelConfig, device: torch.device) -> HydraLM:

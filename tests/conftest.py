@@ -44,3 +44,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory):
+    from tests.support.runs import Runs
+
+    return Runs(tmp_path_factory.mktemp("runs"))

@@ -64,7 +64,7 @@ def pick_device(requested: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def fill_defaults(config: RunConfig, device: torch.device) -> Plan:
+def fill_defaults(config: RunConfig, device: torch.device, ranks: int = 1) -> Plan:
     """Write the defaults into `config`, so that the run records them."""
     train, width = config.train, config.model.width
     size = "tiny" if width <= TINY_WIDTH else "small" if width <= SMALL_WIDTH else "large"
@@ -74,9 +74,14 @@ def fill_defaults(config: RunConfig, device: torch.device) -> Plan:
         tokens_per_pass = 4096
 
     seq_len = _fill(train, "seq_len", budget.seq_len)
-    batch_size = _fill(train, "batch_size", max(budget.batch_size, train.micro_batch_size or 1))
-    fitting = range(1, max(1, min(batch_size, tokens_per_pass // seq_len)) + 1)
-    micro_batch_size = _fill(train, "micro_batch_size", max(n for n in fitting if batch_size % n == 0))
+    usual_share = max(math.ceil(budget.batch_size / ranks), train.micro_batch_size or 1)
+    batch_size = _fill(train, "batch_size", usual_share * ranks)
+    require(
+        batch_size % ranks == 0, "train.batch_size", batch_size, f"must be a multiple of the {ranks} ranks"
+    )
+    share = batch_size // ranks
+    fitting = range(1, max(1, min(share, tokens_per_pass // seq_len)) + 1)
+    micro_batch_size = min(share, _fill(train, "micro_batch_size", max(n for n in fitting if share % n == 0)))
     if train.tokens is not None:
         train.steps, train.tokens = math.ceil(train.tokens / (batch_size * seq_len)), None
     steps = _fill(train, "steps", budget.steps)

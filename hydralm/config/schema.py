@@ -78,6 +78,17 @@ class CompileConfig:
 
 
 @dataclass
+class ParallelConfig:
+    ep: int = 1  # ranks that split the experts
+    shard: int | str = "all"  # ranks that split each weight: all, node, or a number; 1 replicates
+
+    def check(self) -> None:
+        require_positive("parallel.ep", self.ep)
+        known = self.shard in ("all", "node") if isinstance(self.shard, str) else self.shard > 0
+        require(known, "parallel.shard", self.shard, "must be all, node or a number of ranks")
+
+
+@dataclass
 class EvalConfig:
     every: int | None = None  # steps; 0 for only at the end
     tokens: int | None = None  # the most held-out tokens to score
@@ -118,6 +129,7 @@ class RunConfig:
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)

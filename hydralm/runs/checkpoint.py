@@ -23,6 +23,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from hydralm.console import console
 from hydralm.errors import UserError
+from hydralm.parallel.tensors import local
+from hydralm.parallel.world import World, host_group
 from hydralm.runs.files import require_known_format, sync, to_json, write_atomically
 
 FORMAT_VERSION = 1
@@ -91,21 +93,23 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
 class CheckpointWriter:
     """The loop waits only for the copy to host memory. A thread does the rest."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, keep: int, world: World) -> None:
         self.folder = folder
         self.keep = keep
+        self._leads = world.leads
+        self._group = host_group() if world.distributed else None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._staged: dict[str, Tensor] = {}
-        for leftover in folder.glob(".step-*"):
+        for leftover in folder.glob(".step-*") if world.leads else ():
             shutil.rmtree(leftover)
 
     def save(self, step: int, tensors: Mapping[str, Tensor]) -> None:
         self.wait()
         for name, tensor in tensors.items():
             if name not in self._staged:
-                self._staged[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
-            self._staged[name].copy_(tensor)
+                self._staged[name] = torch.empty_like(tensor, device="cpu")
+            local(self._staged[name]).copy_(local(tensor))
         self._writing = self._thread.submit(self._write, step)
 
     def wait(self) -> None:
@@ -126,12 +130,19 @@ class CheckpointWriter:
         final = self.folder / f"step-{step:08d}"
         draft = _hidden(final)
         try:
-            draft.mkdir(parents=True)
+            draft.mkdir(parents=True, exist_ok=True)
             writer = dcp.HuggingFaceStorageWriter(
                 str(draft), _file_numbers(self._staged), save_distributed=True
             )
             with _dcp_errors():
-                dcp.save(self._staged, storage_writer=writer, no_dist=True)
+                dcp.save(
+                    self._staged,
+                    storage_writer=writer,
+                    process_group=self._group,
+                    no_dist=self._group is None,
+                )
+            if not self._leads:
+                return
             manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": _checksums(draft)}
             write_atomically(draft / MANIFEST, to_json(manifest, indent=2))
             sync(draft)
@@ -177,7 +188,7 @@ def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     numbers, filled = {}, 0
     for name, tensor in tensors.items():
         numbers[name] = 1 + filled // FILE_BYTES
-        filled += tensor.nbytes
+        filled += tensor.numel() * tensor.element_size()
     return numbers
 
 

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from hydralm.config.defaults import Plan
-from hydralm.config.schema import RunConfig
 from hydralm.console import console
-from hydralm.data import Corpus
 from hydralm.kernels.backend import Choice
 from hydralm.model.costs import Size
+from hydralm.parallel.world import World
+from hydralm.training.setup import Setup
 
 
 def device_name(device: torch.device) -> str:
@@ -24,25 +23,25 @@ def device_name(device: torch.device) -> str:
     )
 
 
-def show_start(
-    config: RunConfig,
-    plan: Plan,
-    corpus: Corpus,
-    size: Size,
-    choices: Mapping[str, Choice],
-    device: torch.device,
-) -> None:
+def show_start(setup: Setup, size: Size, choices: Mapping[str, Choice], world: World) -> None:
+    config, plan, corpus, layout = setup.config, setup.plan, setup.corpus, setup.layout
+    ranks = f"{layout.ranks}: weights sharded over {layout.shard}, experts split over {layout.ep}"
     model = config.model
     streams = "no" if model.streams.kind == "none" else f"{model.streams.n} {model.streams.kind}"
     tokens = plan.steps * plan.tokens_per_step
     epochs = corpus.epochs(tokens)
-    passes = f"which repeats the data {epochs:.1f} times" if epochs > 1 else f"{epochs:.1%} of the data"
+    passes = (
+        f"which repeats the data {epochs:.1f} times"
+        if epochs >= 0.995
+        else f"{100 * epochs:.2g}% of the data"
+    )
     decay = f"{config.optim.schedule} decay"
     _rows(
         model=f"{model.name}: {model.pattern}, width {model.width}, {streams} streams",
         size=f"{_count(size.parameters)} parameters, {_count(size.active_parameters)} active",
         data=f"{corpus.describe()} Unigram entropy {corpus.unigram_entropy():.3f} nats.",
-        device=f"{device_name(device)}, compile={config.compile.mode}",
+        device=f"{device_name(world.device)}, compile={config.compile.mode}",
+        ranks=ranks if world.distributed else None,
         batch=f"{plan.batch_size} × {plan.seq_len} tokens a step, {plan.micro_batch_size} sequences a pass",
         length=f"{plan.steps:,} steps, {_count(tokens)} tokens, {passes}",
         optim=f"{config.optim.name}, lr {plan.lr:g}, {plan.warmup_steps} warm-up steps, {decay}",

@@ -13,34 +13,36 @@ from hydralm.model.megatron import run_layer
 from hydralm.model.registry import MIXERS
 from hydralm.model.stack import HydraLM
 from hydralm.model.streams import expand_streams
+from hydralm.parallel.tensors import local
+from hydralm.parallel.world import World
 from hydralm.training.passes import forward_only, micro_batches
 
 
-def first_fault(model: HydraLM, batch: Batch, micro_batch_size: int) -> str:
-    """Where the step that was just run on `batch` first stopped being finite."""
+def first_fault(model: HydraLM, batch: Batch, micro_batch_size: int, world: World) -> str:
+    """Where the step that was just run on `batch` first stopped being finite, on any rank."""
+
+    def finite(*tensors: Tensor) -> bool:
+        return not world.any(not all(tensor.isfinite().all() for tensor in tensors))[0]
+
     names = [
         f"sublayer {i} ({letter}, {MIXERS[letter].name})" for i, letter in enumerate(model.config.pattern)
     ]
     for part in micro_batches(batch, micro_batch_size, model.device):
         with forward_only():
             streams = expand_streams(model.embedding(part.tokens).to(model.dtype), model.config.streams)
-            if not _finite(streams):
+            if not finite(streams):
                 return "the embedding's output"
             for name, layer in zip(names, model.layers, strict=True):
                 streams = run_layer(layer, streams, part.doc_ids).streams
-                if not _finite(streams):
+                if not finite(streams):
                     return f"the output of {name}"
-            if not _finite(model.head(streams, part.targets)):
+            if not finite(model.head(streams, part.targets)):
                 return "the head's loss"
     backward_order = [("the head", model.head), *reversed(list(zip(names, model.layers, strict=True)))]
     for name, module in [*backward_order, ("the embedding", model.embedding)]:
-        if not all(_finite(p.grad.norm()) for p in module.parameters() if p.grad is not None):
+        if not finite(*(local(p.grad).norm() for p in module.parameters() if p.grad is not None)):
             return f"the gradient of {name}"
     return "the norm of all the gradients"
-
-
-def _finite(tensor: Tensor) -> bool:
-    return bool(tensor.isfinite().all())
 
 
 @contextmanager

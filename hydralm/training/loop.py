@@ -7,6 +7,7 @@ from typing import NoReturn
 from hydralm.console import console, track
 from hydralm.data import Batch, TrainSamples
 from hydralm.errors import UserError
+from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import CheckpointWriter
 from hydralm.training.display import show_validation, step_status
 from hydralm.training.faults import first_fault
@@ -22,32 +23,34 @@ def run_steps(
     setup: Setup, trainer: Trainer, log: MetricsLog, writer: CheckpointWriter, stop: StopRequest
 ) -> None:
     """Train to the last step, or until a signal asks for a stop."""
-    config, plan, clock = setup.config, setup.plan, trainer.clock
+    config, plan, clock, world = setup.config, setup.plan, trainer.clock, trainer.world
     steps = range(trainer.steps_done + 1, plan.steps + 1)
     skips = SkipCounter()
     with track("training", plan.steps, trainer.steps_done) as advance, Profiler(setup, trainer) as profiler:
         log.listeners += [skips, lambda record: advance(1, step_status(record, plan.steps))]
         clock.restart()
-        for step, batch in prefetched(setup.train_samples, steps, plan.batch_size):
+        for step, batch in prefetched(setup.train_samples, steps, plan.batch_size, world):
             clock.lap("time/data")
             values = trainer.step(batch)
             if due(step, config.logger.health_every):
                 values |= trainer.health(batch)
                 clock.lap("time/health")
             if due(step, plan.eval_every) or step == plan.steps:
-                scores = validate(trainer.model, setup.validation_samples, plan.micro_batch_size)
+                scores = validate(trainer.model, setup.validation_samples, plan.micro_batch_size, world)
                 show_validation(step, scores)
                 values |= scores
                 clock.lap("time/validation")
             log.add(step, values)
 
-            stopping = stop.signal is not None
+            stopping, hopeless = world.any(
+                stop.signal is not None, skips.in_a_row >= config.train.max_skipped_steps
+            )
             if due(step, plan.checkpoint_every) or step == plan.steps or stopping:
                 log.flush()  # a checkpoint is never ahead of the metrics
                 if not skips.in_a_row:
                     writer.save(step, trainer.state())
                     clock.lap("time/checkpoint")
-            if skips.in_a_row >= config.train.max_skipped_steps or (skips.in_a_row and step == plan.steps):
+            if hopeless or (skips.in_a_row and step == plan.steps):
                 give_up(trainer, batch, skips.in_a_row)
             writer.raise_if_failed()
             profiler.after_step(batch)
@@ -59,11 +62,13 @@ def due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def prefetched(samples: TrainSamples, steps: range, batch_size: int) -> Iterator[tuple[int, Batch]]:
-    """Each step with its batch, which a thread makes during the step before."""
+def prefetched(
+    samples: TrainSamples, steps: range, batch_size: int, world: World
+) -> Iterator[tuple[int, Batch]]:
+    """Each step with this rank's share of its batch, which a thread makes during the step before."""
 
     def batch_of(step: int) -> Batch:
-        return samples.batch(range((step - 1) * batch_size, step * batch_size))
+        return samples.batch(world.share(range((step - 1) * batch_size, step * batch_size)))
 
     with ThreadPoolExecutor(1, thread_name_prefix="data") as thread:
         upcoming = thread.submit(batch_of, steps.start)
@@ -83,7 +88,7 @@ class SkipCounter:
 
 
 def give_up(trainer: Trainer, batch: Batch, skipped: int) -> NoReturn:
-    fault = first_fault(trainer.model, batch, trainer.plan.micro_batch_size)
+    fault = first_fault(trainer.model, batch, trainer.plan.micro_batch_size, trainer.world)
     raise UserError(
         f"Stopped after {skipped} non-finite steps in a row. The first fault is in {fault}. "
         "The checkpoints are from before these steps. "

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hydralm.parallel.world import World
 from hydralm.runs.files import to_json
 from hydralm.training.clock import Clock, Laps
 
@@ -39,12 +40,12 @@ class _Pending(NamedTuple):
 class Throughput(NamedTuple):
     tokens_per_step: int
     flops_per_token: int
-    peak_tflops: float | None  # None on a device whose peak we do not know
+    peak_tflops: float | None  # of all ranks together; None on a device whose peak we do not know
 
     @classmethod
-    def on(cls, device: torch.device, tokens_per_step: int, flops_per_token: int) -> "Throughput":
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-        return cls(tokens_per_step, flops_per_token, PEAK_TFLOPS.get(name))
+    def on(cls, world: World, tokens_per_step: int, flops_per_token: int) -> "Throughput":
+        name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""
+        return cls(tokens_per_step, flops_per_token, PEAK_TFLOPS.get(name, 0) * world.size or None)
 
     def of(self, seconds: float) -> Record:
         record = {"step_time": seconds, "tokens_per_s": self.tokens_per_step / seconds}
@@ -56,9 +57,9 @@ class Throughput(NamedTuple):
 class MetricsLog:
     """Steps go in as soon as they are launched. Each goes to the file and to `listeners` once it is done."""
 
-    def __init__(self, path: Path, clock: Clock, throughput: Throughput) -> None:
+    def __init__(self, path: Path | None, clock: Clock, throughput: Throughput) -> None:
         self.listeners: list[Callable[[Record], None]] = []
-        self._file = path.open("a", encoding="utf-8")
+        self._file = path.open("a", encoding="utf-8") if path else None
         self._clock = clock
         self._throughput = throughput
         self._pending: deque[_Pending] = deque()
@@ -79,17 +80,20 @@ class MetricsLog:
         """Wait for every step so far, and get it onto the disk."""
         while self._pending:
             self._publish(self._pending.popleft())
-        os.fsync(self._file.fileno())
+        if self._file:
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def _publish(self, pending: _Pending) -> None:
         seconds = pending.laps.seconds()
         record = pending.record | dict(zip(pending.names, pending.values.tolist(), strict=True))
         record["skipped"] = bool(record["skipped"])
         record |= self._throughput.of(sum(seconds[name] for name in STEP_LAPS)) | seconds
-        self._file.write(to_json(record))
-        self._file.flush()
+        if self._file:
+            self._file.write(to_json(record))
+            self._file.flush()
         for listener in self.listeners:
             listener(record)

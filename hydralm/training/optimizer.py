@@ -5,32 +5,46 @@ from typing import Any
 
 import torch
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from torch import Tensor, nn
+from torch import Tensor
 
 from hydralm.config.defaults import Plan
 from hydralm.config.schema import OptimConfig
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.linear import Linear
 from hydralm.model.stack import HydraLM
+from hydralm.parallel.tensors import local, shard_count, sharded_like
+from hydralm.parallel.world import World
 from hydralm.training.muon import Muon
 
 
 class Optimizer:
-    """AdamW for everything, or Muon for the mixers' matrices and AdamW for the rest."""
+    """AdamW for everything, or Muon for the mixers' matrices and AdamW for the rest.
 
-    def __init__(self, model: HydraLM, config: OptimConfig, plan: Plan) -> None:
+    They are given this rank's plain shards, since one fused kernel cannot mix DTensors of several meshes.
+    """
+
+    def __init__(self, model: HydraLM, config: OptimConfig, plan: Plan, world: World) -> None:
         self.clip_norm = config.clip_norm
-        self.parameters = dict(model.named_parameters())
-        for parameter in self.parameters.values():
+        self._world = world
+        self._parameters = dict(model.named_parameters())
+        self._shards: dict[Tensor, Tensor] = {}
+        self._grads = []
+        for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter)  # CUDA graphs accumulate into these addresses
+            self._shards[parameter] = local(parameter)
+            self._shards[parameter].grad = grad = local(parameter.grad)
+            self._grads.append(grad)
+        # Each copy of a gradient counts for its share of the norm.
+        shares = [shard_count(parameter) / world.size for parameter in self._shards]
+        self._norm_shares = torch.tensor(shares, device=world.device)
 
-        matrices = _matrices(model) if config.name == "muon" else set()
-        undecayed = _undecayed(model)
-        others = [parameter for parameter in self.parameters.values() if parameter not in matrices]
-        self.parts: list[Any] = [_adamw(_groups(others, undecayed), config, plan.lr)]
+        matrices, undecayed = _matrices(model) if config.name == "muon" else set(), _undecayed(model)
+        self.parts: list[Any] = [
+            _adamw(self._groups(self._shards.keys() - matrices, undecayed), config, plan.lr)
+        ]
         if matrices:
-            ordered = [parameter for parameter in self.parameters.values() if parameter in matrices]
-            self.parts.append(Muon(_groups(ordered, undecayed), plan.lr, config.momentum))
+            wholes = {shard: parameter for parameter, shard in self._shards.items()}
+            self.parts.append(Muon(self._groups(matrices, undecayed), plan.lr, config.momentum, wholes))
         self.schedules = [_schedule(part, config, plan) for part in self.parts]
 
     @property
@@ -38,14 +52,15 @@ class Optimizer:
         return self.parts[0].param_groups[0]["lr"]
 
     def zero_grad(self) -> None:
-        torch._foreach_zero_(self._grads())
+        torch._foreach_zero_(self._grads)
 
-    def step(self, step: int, loss: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    def step(self, step: int, loss: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Apply gradients that were summed over `tokens`, unless they or the loss are not finite.
 
         Returns the norm of their mean before clipping, and whether the update was made.
         """
-        norm = nn.utils.get_total_norm(self._grads()) / tokens
+        squares = torch.stack(torch._foreach_norm(self._grads)).square()
+        norm = self._world.sum_((squares * self._norm_shares).sum()).sqrt() / tokens
         healthy = (norm + loss).isfinite()
         clipping = (norm / self.clip_norm).clamp(min=1.0) if self.clip_norm else torch.ones_like(norm)
         for part, schedule in zip(self.parts, self.schedules, strict=True):
@@ -56,16 +71,20 @@ class Optimizer:
         return norm, healthy
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors, by parameter name. The schedule follows from the step."""
+        """The live tensors, by parameter name and sharded as it is. The schedule follows from the step."""
         return {
-            f"{name}.{key}": tensor
+            f"{name}.{key}": tensor if key == "step" else sharded_like(parameter, tensor)
             for part in self.parts
-            for name, parameter in self.parameters.items()
-            for key, tensor in part.state.get(parameter, {}).items()
+            for name, parameter in self._parameters.items()
+            for key, tensor in part.state.get(self._shards[parameter], {}).items()
         }
 
-    def _grads(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+    def _groups(self, chosen: set[Tensor], undecayed: set[Tensor]) -> list[dict[str, Any]]:
+        groups: dict[bool, list[Tensor]] = {}
+        for parameter, shard in self._shards.items():
+            if parameter in chosen:
+                groups.setdefault(parameter not in undecayed, []).append(shard)
+        return [{"params": shards, "wd_mult": float(decays)} for decays, shards in groups.items()]
 
 
 def _matrices(model: HydraLM) -> set[Tensor]:
@@ -81,14 +100,6 @@ def _undecayed(model: HydraLM) -> set[Tensor]:
         if name in getattr(module, "no_weight_decay", ())
     }
     return named | {parameter for parameter in model.parameters() if parameter.dim() < 2}
-
-
-def _groups(parameters: list[nn.Parameter], undecayed: set[Tensor]) -> list[dict[str, Any]]:
-    groups = [
-        {"params": [p for p in parameters if (p not in undecayed) == decays], "wd_mult": float(decays)}
-        for decays in (True, False)
-    ]
-    return [group for group in groups if group["params"]]
 
 
 def _adamw(groups: Iterable[dict[str, Any]], config: OptimConfig, lr: float) -> torch.optim.AdamW:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hydralm.data import Batch
+from hydralm.data import IGNORE_INDEX, Batch
 from hydralm.model.router import Router
 from hydralm.model.stack import HydraLM
+from hydralm.parallel.sharding import micro_batch_of
+from hydralm.parallel.world import World
 
 
 class MicroBatch(NamedTuple):
@@ -34,21 +36,25 @@ def forward_only() -> Iterator[None]:
 
 
 class Accumulator:
-    """Adds the gradient of the summed loss to each parameter's, and keeps the step's totals."""
+    """Adds up the gradient of the summed loss, and the step's totals over all ranks."""
 
-    def __init__(self, model: HydraLM, cuda_graphs: bool) -> None:
+    def __init__(self, model: HydraLM, world: World, cuda_graphs: bool) -> None:
         self.model = model
-        routers = len(model.modules_of(Router))
-        self.loss = torch.zeros((), device=model.device)
-        self.aux_loss = torch.zeros((), device=model.device)
-        self.load = torch.zeros(routers, model.config.moe.experts, device=model.device)
-        self.entropy = torch.zeros(routers, device=model.device)
-        self._graphs = CudaGraphs(self._pass) if cuda_graphs and model.device.type == "cuda" else None
+        self._world = world
+        routers, experts = len(model.modules_of(Router)), model.config.moe.experts
+        self._totals = torch.zeros(4 + routers * experts, device=world.device)
+        self.loss, self.tokens, self.aux_loss, self.entropy = self._totals[:4]
+        self.load = self._totals[4:].view(routers, experts)
+        # FSDP's hooks and the experts' dispatch run on the host, which a replay would leave out.
+        capturable = cuda_graphs and world.device.type == "cuda" and not world.distributed
+        self._graphs = CudaGraphs(self._pass) if capturable else None
 
     def run(self, parts: list[MicroBatch]) -> None:
-        torch._foreach_zero_([self.loss, self.aux_loss, self.load, self.entropy])
+        self._totals.zero_()
         for part in parts:
-            (self._graphs or self._pass)(part)
+            with micro_batch_of(self.model, last=part is parts[-1]):
+                (self._graphs or self._pass)(part)
+        self._world.sum_(self._totals)
 
     def forget_graphs(self) -> None:
         if self._graphs:
@@ -57,12 +63,13 @@ class Accumulator:
     def _pass(self, part: MicroBatch) -> None:
         loss, routing = self.model.loss(*part)
         self.loss += loss.detach()
+        self.tokens += (part.targets != IGNORE_INDEX).sum()
         if routing:
             aux_loss, load, entropy = (torch.stack(values) for values in zip(*routing, strict=True))
             loss = loss + aux_loss.sum()
             self.aux_loss += aux_loss.detach().sum()
             self.load += load.detach()
-            self.entropy += entropy.detach()
+            self.entropy += entropy.detach().mean()
         loss.backward()
 
 

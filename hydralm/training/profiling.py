@@ -49,10 +49,13 @@ class Profiler:
         if self._trace is not None and trainer.steps_done == self._last:
             trace, self._trace = self._trace, None
             trace.stop()
-            trace.export_chrome_trace(str(self._trace_path))
+            if trainer.world.leads:
+                trace.export_chrome_trace(str(self._trace_path))
             part = micro_batches(batch, trainer.plan.micro_batch_size, trainer.model.device)[0]
             step = op_times(trace.events(), trainer.model.device)
-            show_profile(region_times(trainer.model, part), step, self._last - self._first)
+            # A layer of a sharded model cannot run its backward pass alone.
+            regions = {} if trainer.world.distributed else region_times(trainer.model, part)
+            show_profile(regions, step, self._last - self._first)
             console.print(f"The trace is {self._trace_path}; ui.perfetto.dev opens it.")
             trainer.clock.lap("time/profile")
 
@@ -103,7 +106,8 @@ def show_profile(regions: dict[str, Counter[str]], traced: Counter[str], steps: 
         table.add_row(name, "", f"{times.total() / 1e3:.2f}", f"{times.total() / total:.1%}", style="bold")
         for op, microseconds in times.most_common(OPS_SHOWN):
             table.add_row("", op[:50], f"{microseconds / 1e3:.2f}", f"{microseconds / total:.1%}")
-    console.print(table)
+    if regions:
+        console.print(table)
     table = Table("op", "ms", "share", box=None, title="One whole step, by op", title_justify="left")
     for op, microseconds in traced.most_common(2 * OPS_SHOWN):
         table.add_row(op[:60], f"{microseconds / steps / 1e3:.2f}", f"{microseconds / traced.total():.1%}")

@@ -10,9 +10,12 @@ import torch
 from hydralm.config.defaults import Plan, fill_defaults
 from hydralm.config.schema import RunConfig
 from hydralm.data import Corpus, Tokenizer, TrainSamples, ValidationSamples, prepare
+from hydralm.errors import UserError
 from hydralm.model.settings import require
 from hydralm.model.stack import meta_model
-from hydralm.runs.checkpoint import Checkpoint, latest_checkpoint
+from hydralm.parallel.layout import Layout, plan_layout
+from hydralm.parallel.world import World
+from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.resume import inherit_defaults, refusal, require_same_run
 from hydralm.runs.source import Source, adopt_architecture, open_source
@@ -22,6 +25,7 @@ from hydralm.runs.source import Source, adopt_architecture, open_source
 class Setup:
     config: RunConfig  # with every default filled in
     plan: Plan
+    layout: Layout
     corpus: Corpus
     train_samples: TrainSamples
     validation_samples: ValidationSamples
@@ -30,14 +34,12 @@ class Setup:
     record: dict[str, Any]  # for run.json
 
 
-def set_up(
-    config: RunConfig, typed: Collection[str], folder: RunFolder | None, device: torch.device
-) -> Setup:
-    """`typed` holds the keys that the user set. Nothing is written to `folder`."""
-    checkpoint = latest_checkpoint(folder.checkpoints) if folder else None
+def set_up(config: RunConfig, typed: Collection[str], checkpoint: Checkpoint | None, world: World) -> Setup:
+    """`typed` holds the keys that the user set. Nothing is written to the run folder."""
     source = tokenizer = recorded = None
     record: dict[str, Any] = {"wandb_id": secrets.token_hex(6)}
-    if folder and checkpoint:
+    if checkpoint:
+        folder = RunFolder(checkpoint.path.parents[1])
         recorded, record, tokenizer = folder.read_config(), folder.read_record(), Tokenizer.load(folder.path)
         inherit_defaults(config, recorded)
         if config.init_from:
@@ -51,18 +53,23 @@ def set_up(
         require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
     record.setdefault("asked_vocab_size", config.model.vocab_size)
 
-    plan = fill_defaults(config, device)
+    layout = plan_layout(config, world.size)
+    plan = fill_defaults(config, world.device, world.size)
     if recorded:
         require_same_run(config, recorded)
-    _check_model(config, device)
+    _check_model(config, world.device)
 
     corpus = prepare(config.data, config.model.vocab_size, tokenizer)
     _follow_tokenizer(config, corpus.tokenizer, typed)
     if record.setdefault("corpus", corpus.fingerprint) != corpus.fingerprint:
         raise refusal(config, {"the corpus (data.*, or its files)": (record["corpus"], corpus.fingerprint)})
+    if world.any(world.from_leader(lambda: corpus.fingerprint) != corpus.fingerprint)[0]:
+        raise UserError(
+            "The ranks read different corpora. Give every node the same files, or one shared folder."
+        )
     train_samples = corpus.train_samples(plan.seq_len, config.seed)
     validation_samples = corpus.validation_samples(plan.seq_len, plan.eval_tokens)
-    return Setup(config, plan, corpus, train_samples, validation_samples, checkpoint, source, record)
+    return Setup(config, plan, layout, corpus, train_samples, validation_samples, checkpoint, source, record)
 
 
 def _check_model(config: RunConfig, device: torch.device) -> None:

@@ -18,11 +18,13 @@ OFFLINE_MODES = ("offline", "dryrun")
 
 
 class Tracker:
-    """After a failure it says so once and goes quiet: metrics.jsonl has everything."""
+    """Does nothing until it is started, or after a failure: metrics.jsonl has everything."""
 
-    def __init__(self, config: RunConfig, folder: Path, run_id: str, facts: Mapping[str, Any]) -> None:
+    def __init__(self) -> None:
         self.whereabouts: str | None = None
         self._run: Any = None
+
+    def start(self, config: RunConfig, folder: Path, run_id: str, facts: Mapping[str, Any]) -> None:
         if config.logger.name == "wandb" and os.environ.get("WANDB_MODE") != "disabled":
             with self._tolerating_failure():
                 self._start(config, folder, run_id, facts)

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
-from hydralm.data import IGNORE_INDEX, Batch
+from hydralm.data import Batch
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.router import Router
 from hydralm.model.stack import HydraLM, derived_seed
 from hydralm.model.streams import stream_health
+from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.source import MODEL_PREFIX
 from hydralm.training.clock import Clock
@@ -18,12 +19,13 @@ from hydralm.training.passes import Accumulator, forward_only, micro_batches
 
 
 class Trainer:
-    def __init__(self, model: HydraLM, config: RunConfig, plan: Plan) -> None:
+    def __init__(self, model: HydraLM, config: RunConfig, plan: Plan, world: World) -> None:
         self.model = model
         self.plan = plan
+        self.world = world
         self.steps_done = 0
-        self.optimizer = Optimizer(model, config.optim, plan)
-        self.accumulator = Accumulator(model, config.compile.cuda_graphs)
+        self.optimizer = Optimizer(model, config.optim, plan, world)
+        self.accumulator = Accumulator(model, world, config.compile.cuda_graphs)
         self.clock = Clock(model.device)
         self._seed = config.seed
         self._routers = model.modules_of(Router)
@@ -31,16 +33,16 @@ class Trainer:
         self._refresh_experts()
 
     def step(self, batch: Batch) -> dict[str, Tensor | float]:
-        """Train on one batch. The tensors that come back may still be on their way."""
+        """Train on this rank's share of a batch. The tensors that come back may still be on their way."""
         self.steps_done += 1
         # No layer of ours draws random numbers, but one that does repeats them after a resume.
-        torch.manual_seed(derived_seed(self._seed, f"step {self.steps_done}"))
+        torch.manual_seed(derived_seed(self._seed, f"step {self.steps_done} on rank {self.world.rank}"))
         totals = self.accumulator
-        tokens = max(1, int((batch.targets != IGNORE_INDEX).sum()))
         self.optimizer.zero_grad()
         totals.run(micro_batches(batch, self.plan.micro_batch_size, self.model.device))
         self.clock.lap("time/passes")
 
+        tokens = totals.tokens.clamp(min=1)
         grad_norm, healthy = self.optimizer.step(self.steps_done, totals.loss, tokens)
         for router, load in zip(self._routers, totals.load * healthy, strict=True):
             router.rebalance(load)
@@ -52,7 +54,7 @@ class Trainer:
             values["moe/aux_loss"] = totals.aux_loss / tokens
             values["moe/max_load"] = totals.load.max() / totals.load.mean()
             values["moe/idle_experts"] = (totals.load == 0).float().mean()
-            values["moe/router_entropy"] = totals.entropy.mean() / batch.tokens.numel()
+            values["moe/router_entropy"] = totals.entropy / self.plan.tokens_per_step
         return {**values, "lr": self.optimizer.lr}
 
     def health(self, batch: Batch) -> dict[str, Tensor]:

@@ -4,33 +4,40 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from hydralm.data import IGNORE_INDEX, Batch, ValidationSamples
 from hydralm.model.stack import HydraLM
+from hydralm.parallel.world import World
 from hydralm.training.passes import forward_only, micro_batches
 
 
-def validate(model: HydraLM, samples: ValidationSamples, micro_batch_size: int) -> dict[str, float]:
+def validate(
+    model: HydraLM, samples: ValidationSamples, micro_batch_size: int, world: World
+) -> dict[str, float]:
     """`val_bits_per_byte` is NaN if the tokenizer cannot say how many bytes its tokens stand for."""
-    total = torch.zeros((), dtype=torch.float64, device=model.device)
+    total = torch.zeros((), dtype=torch.float64, device=world.device)
     tokens = target_bytes = 0
-    for first in range(0, len(samples), micro_batch_size):
-        batch = samples.batch(range(first, min(first + micro_batch_size, len(samples))))
-        (part,) = micro_batches(_padded(batch, micro_batch_size), micro_batch_size, model.device)
+    rows_at_once = micro_batch_size * world.size
+    for first in range(0, len(samples), rows_at_once):
+        batch = _rows(samples, world.share(range(first, first + rows_at_once)))
         with forward_only():
-            total += model.loss(*part)[0].detach()
+            total += model.loss(*micro_batches(batch, micro_batch_size, world.device)[0])[0].detach()
         tokens += int((batch.targets != IGNORE_INDEX).sum())
         target_bytes += batch.target_bytes
-    nats = total.item()
+    sums = world.sum_(torch.cat([total[None], total.new_tensor([tokens, target_bytes])]))
+    nats, tokens, target_bytes = sums.tolist()
     bits_per_byte = nats / math.log(2) / target_bytes if target_bytes else math.nan
     return {"val_loss": nats / tokens, "val_bits_per_byte": bits_per_byte}
 
 
-def _padded(batch: Batch, rows: int) -> Batch:
-    """With unscored rows added, so that the last micro-batch needs no graph of its own."""
-    below = (0, 0, 0, rows - len(batch.tokens))
-    return batch._replace(
-        tokens=F.pad(batch.tokens, below),
-        targets=F.pad(batch.targets, below, value=IGNORE_INDEX),
-        doc_ids=F.pad(batch.doc_ids, below),
-    )
+def _rows(samples: ValidationSamples, rows: range) -> Batch:
+    """Rows past the end are left unscored, so that every rank runs as many passes, all of one shape."""
+    real = range(rows.start, min(rows.stop, len(samples)))
+    batch = samples.batch(real or range(1))
+
+    def padded(tensor: Tensor, value: int) -> Tensor:
+        return F.pad(tensor[: len(real)], (0, 0, 0, len(rows) - len(real)), value=value)
+
+    tensors = padded(batch.tokens, 0), padded(batch.targets, IGNORE_INDEX), padded(batch.doc_ids, 0)
+    return Batch(*tensors, batch.target_bytes if real else 0)

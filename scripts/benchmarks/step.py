@@ -12,6 +12,7 @@ from hydralm.config.schema import RunConfig
 from hydralm.model.config import KernelConfig
 from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.stack import HydraLM, meta_model
+from hydralm.parallel.world import World
 from hydralm.training.passes import Accumulator, MicroBatch, forward_only
 
 ROWS, SEQ_LEN = 4, 4096
@@ -37,7 +38,7 @@ def step(overrides: Sequence[str] = ()) -> Workload:
         parameter.grad = torch.zeros_like(parameter)
     tokens, targets = torch.randint(config.model.vocab_size, (2, ROWS, SEQ_LEN), device=device)
     part = MicroBatch(tokens, targets, torch.zeros_like(tokens, dtype=torch.int32))
-    accumulator = Accumulator(model, cuda_graphs=False)  # the harness captures it
+    accumulator = Accumulator(model, World(device), cuda_graphs=False)  # the harness captures it
 
     @torch.no_grad()
     def check() -> None:

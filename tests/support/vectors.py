@@ -4,7 +4,8 @@
     def test_m2rnn_vectors(case, backend): ...
 
 The case's tensors are on the GPU if there is one. Without one, "triton" runs in the interpreter
-and "cuda" is skipped. tests/vectors/README.md describes the format.
+and "cuda" is skipped, unless the marker says `emulated=True`.
+tests/vectors/README.md describes the format.
 """
 
 import json
@@ -86,6 +87,7 @@ def parametrize_vector_test(metafunc):
     path = metafunc.config.getoption("--vectors") / f"{marker.kwargs['file']}.safetensors"
     metafunc.parametrize("case", cases_in(path) if path.exists() else [], ids=lambda case: case.name)
     backends = marker.kwargs["backends"]
+    needs_gpu = () if marker.kwargs.get("emulated") else pytest.mark.gpu
     metafunc.parametrize(
-        "backend", [pytest.param(name, marks=pytest.mark.gpu if name == "cuda" else ()) for name in backends]
+        "backend", [pytest.param(name, marks=needs_gpu if name == "cuda" else ()) for name in backends]
     )

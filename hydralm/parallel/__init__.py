@@ -1,0 +1,1 @@
+"""Training on several ranks, which `sharding.materialise` applies from outside the model."""

@@ -1,0 +1,38 @@
+"""Which ranks hold what. Every rank is data-parallel, whatever else it does."""
+
+import math
+import os
+from typing import NamedTuple
+
+from hydralm.config.schema import RunConfig
+from hydralm.model.settings import require
+
+
+class Layout(NamedTuple):
+    ranks: int
+    shard: int  # ranks that split each dense parameter
+    ep: int  # ranks that split the experts' work
+    expert_shard: int  # ranks that do the same experts' work and split their masters
+
+    @property
+    def expert_owners(self) -> int:
+        """Ranks that hold one copy of the experts' masters between them."""
+        return self.ep * self.expert_shard
+
+
+def plan_layout(config: RunConfig, ranks: int) -> Layout:
+    """Refuses sizes that do not divide."""
+    ep, named = config.parallel.ep, config.parallel.shard
+    node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    shard = {"all": ranks, "node": node}[named] if isinstance(named, str) else named
+    for key, value, size in (("parallel.ep", ep, ep), ("parallel.shard", named, shard)):
+        fix = f"must divide the number of ranks, {ranks}, which torchrun --nproc-per-node sets"
+        require(ranks % size == 0, key, value, fix)
+    experts = config.model.moe.experts
+    require(ep == 1 or "E" in config.model.pattern, "parallel.ep", ep, "needs an E in model.pattern")
+    require(experts % ep == 0, "parallel.ep", ep, f"must divide model.moe.experts={experts}")
+    if ranks > 1:
+        fix = "cannot hold the communication between layers; use compile=regional"
+        require(config.compile.mode != "full", "compile", "full", fix)
+    # Masters are split as far as whole experts allow, and replicated beyond that.
+    return Layout(ranks, shard, ep, math.gcd(max(1, shard // ep), experts // ep, ranks // ep))

@@ -1,0 +1,29 @@
+"""What summary.json says of a run."""
+
+import statistics
+from typing import Any
+
+from hydralm.runs.folder import RunFolder
+
+
+def results_of(folder: RunFolder) -> dict[str, Any]:
+    """From the metrics, so that a resumed run's summary covers its earlier launches too."""
+    records = folder.read_metrics()
+    last = records[-1] if records else {}
+    validated: dict[str, Any] = next((record for record in reversed(records) if "val_loss" in record), {})
+    results = {
+        "step": last.get("step", 0),
+        "tokens": last.get("tokens", 0),
+        "loss": last.get("loss"),
+        "val_loss": validated.get("val_loss"),
+        "val_bits_per_byte": validated.get("val_bits_per_byte"),
+        "initial_val_loss": folder.read_record().get("initial_val_loss"),
+    }
+    for key, combine in (
+        ("tokens_per_s", statistics.median),
+        ("mfu", statistics.median),
+        ("memory_mib", max),
+    ):
+        if values := [record[key] for record in records if key in record]:
+            results[key] = combine(values)
+    return results
