@@ -28,6 +28,8 @@ def _interpreting() -> bool:
 
 @torch.compiler.assume_constant_result
 def _platform_obstacle(backend: str, device: torch.device, named: bool) -> str:
+    if device.type == "meta":
+        return ""  # nothing runs there, so the ops' fakes can show a plan what a GPU would do
     has_triton = importlib.util.find_spec("triton") is not None
     if device.type != "cuda":
         if named and backend == "triton" and has_triton and _interpreting():
@@ -63,4 +65,4 @@ def choose(op: str, requested: str, device: torch.device, obstacles: Mapping[str
         if not obstacle:
             return Choice(backend, "; ".join(passed_over) or "fastest for this GPU and shape")
         passed_over.append(f"{backend} {obstacle}")
-    return Choice("torch", "; ".join(passed_over) if device.type == "cuda" else "no GPU")
+    return Choice("torch", "; ".join(passed_over) if device.type in ("cuda", "meta") else "no GPU")
