@@ -1,6 +1,6 @@
 """The public ops. Each takes `backend="auto"`, `"torch"`, or the name of one of its GPU backends.
 
-docs/api.md has an example of each. Importing this module does not import Megatron.
+docs/api.md has examples. Importing this module does not import Megatron.
 """
 
 from hydralm.kernels.backend import BackendError
