@@ -1,7 +1,8 @@
 """Build the sources in csrc/ on first use, and launch their kernels on PyTorch's current stream.
 
 NVRTC and its bindings come with PyTorch's CUDA wheels, so no CUDA toolkit is needed. For the same
-reason a source can include only other files of csrc/, and none of CUDA's headers.
+reason a source can include only other files of csrc/, and none of CUDA's headers. A function needs
+no `__device__`: there is no host code.
 """
 
 import contextlib
@@ -57,7 +58,7 @@ def build(source: str, architecture: str, **defines: int) -> Binary:
         raise CudaError(f"building {source} {reason}")
     from cuda.bindings import nvrtc
 
-    options = [f"-arch={architecture}", "-std=c++17", "--ptxas-options=-v", f"-I{SOURCES}"]
+    options = [f"-arch={architecture}", "-std=c++17", "-default-device", "--ptxas-options=-v", f"-I{SOURCES}"]
     options += [f"-D{name}={int(value)}" for name, value in sorted(defines.items())]
     if _call(nvrtc.nvrtcVersion) >= (12, 9):
         options.append("--no-cache")  # A hit in NVRTC's own cache would leave out ptxas's report.

@@ -12,19 +12,19 @@ from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from hydralm.kernels.backend import Choice, choose
-from hydralm.kernels.m2rnn import reference
+from hydralm.kernels.m2rnn import cuda, reference
 from hydralm.kernels.m2rnn.inputs import Inputs, prepare
 
 CLIP_RULES = ("carry", "total")
 
-_BACKENDS = {"torch": reference}
+_BACKENDS = {"torch": reference, "cuda": cuda}
 
 
 def select_backend(
     backend: str, device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int
 ) -> Choice:
     """The backend that `m2rnn` takes for such inputs, and why."""
-    return choose("m2rnn", backend, device, {})
+    return choose("m2rnn", backend, device, {"cuda": cuda.obstacle(device, dtype, key_dim, value_dim)})
 
 
 def m2rnn(
@@ -63,11 +63,14 @@ def m2rnn(
     if clip_rule not in CLIP_RULES:
         raise ValueError(f"m2rnn: clip_rule must be one of {CLIP_RULES}, not {clip_rule!r}")
     inputs = prepare((q, k, v, f, weight), initial_state, doc_ids)
-    backend = select_backend(backend, v.device, v.dtype, k.shape[-1], v.shape[-1]).backend
+    key_dim, value_dim = k.shape[-1], v.shape[-1]
+    backend = select_backend(backend, v.device, v.dtype, key_dim, value_dim).backend
+    if backend == "cuda":
+        inputs = cuda.pad(inputs)
     training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs[:6])
     bound = math.inf if clip is None else float(clip)
     y, state, _ = _forward(list(inputs[:6]), doc_ids, bound, clip_rule == "total", backend, training)
-    return y, state
+    return y[..., :value_dim], state[..., :key_dim, :value_dim]
 
 
 def _gather(tensors: list[Tensor], doc_ids: Tensor | None) -> Inputs:

@@ -75,7 +75,7 @@ def backward(
                 e.mul_(continues)
     per_token = (torch.stack(column[::-1], dim=1) for column in zip(*grads, strict=True))
     dense = (*per_token, grad_weights.sum(0), e.mT.contiguous())
-    return [grad.to(like.dtype) for grad, like in zip(dense, inputs, strict=False)]
+    return [grad.to(like.dtype) for grad, like in zip(dense, inputs[:6], strict=True)]
 
 
 def _tokens(inputs: Inputs) -> list[_Token]:

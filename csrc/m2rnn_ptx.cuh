@@ -1,0 +1,71 @@
+// The instructions that the M2RNN kernels need and CUDA C++ has no header-free name for.
+#ifndef M2RNN_PTX
+#define M2RNN_PTX
+
+namespace ptx {
+
+inline unsigned pack_bf16(float low, float high) {
+  unsigned packed;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+// mul.bf16x2 needs sm_90. Adding -0 gives the same product everywhere.
+inline unsigned multiply_bf16(unsigned a, unsigned b) {
+  unsigned product;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+  return product;
+}
+
+inline unsigned transpose_b16(unsigned block) {
+  unsigned transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(block));
+  return transposed;
+}
+
+inline void mma_bf16_k8(float2& top, float2& bottom, unsigned a0, unsigned a1, unsigned b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+               : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
+               : "r"(a0), "r"(a1), "r"(b));
+}
+
+inline void mma_bf16_k16(float2& top, float2& bottom, uint4 a, uint2 b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+inline void mma_tf32_k8(float2& top, float2& bottom, uint4 a, uint2 b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+inline float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// To [-bound, bound]. A NaN stays one, as in torch.clamp.
+inline float clamp(float x, float bound) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+#else
+  asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(x) : "f"(bound), "f"(-bound));
+#endif
+  return x;
+}
+
+inline void atomic_add(float2* total, float2 x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(total), "f"(x.x), "f"(x.y));
+#else
+  atomicAdd(&total->x, x.x);
+  atomicAdd(&total->y, x.y);
+#endif
+}
+
+}  // namespace ptx
+#endif

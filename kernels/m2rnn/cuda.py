@@ -1,0 +1,126 @@
+"""Launches csrc/m2rnn.cu, which has the design."""
+
+import ctypes
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hydralm.kernels import nvrtc
+from hydralm.kernels.m2rnn.inputs import Inputs
+
+SOURCE = "m2rnn.cu"
+CHUNK = 8  # tokens between checkpoints
+TILE = 16  # a warp's rows of the state; both of its sides are padded to multiples of this
+MAX_KEY_DIM = 256
+MAX_VALUE_DIM = 32
+
+
+def obstacle(device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> str:
+    if dtype not in (torch.bfloat16, torch.float32):
+        return f"needs bfloat16 or float32, not {dtype}"
+    if key_dim > MAX_KEY_DIM or value_dim > MAX_VALUE_DIM:
+        return f"needs a key width of at most {MAX_KEY_DIM} and a value width of at most {MAX_VALUE_DIM}"
+    return nvrtc.obstacle(device) if device.type == "cuda" else ""
+
+
+def pad(inputs: Inputs) -> Inputs:
+    """Widen K and V to whole tiles. The state's new rows and columns stay zero."""
+    q, k, v, f, weight, state, doc_ids = inputs
+    keys, values = (0, -k.shape[-1] % TILE), (0, -v.shape[-1] % TILE)
+    if keys == values == (0, 0):
+        return inputs
+    tokens = F.pad(q, keys), F.pad(k, keys), F.pad(v, values), f
+    return Inputs(*tokens, F.pad(weight, values + values), F.pad(state, values + keys), doc_ids)
+
+
+def empty_checkpoints(inputs: Inputs) -> Tensor:
+    batch, length, heads, key_dim, value_dim = inputs.sizes
+    return inputs.v.new_empty(batch, heads, (length + CHUNK - 1) // CHUNK, key_dim * value_dim)
+
+
+def forward(inputs: Inputs, checkpoints: Tensor | None) -> tuple[Tensor, Tensor]:
+    """y and the final state. Fills `checkpoints`."""
+    inputs = _readable(inputs)
+    y, state = inputs.v.new_empty(inputs.v.shape), torch.empty_like(inputs.initial_state)
+    y_view = _words(*_view(y, inputs))
+    _launch("m2rnn_forward", inputs, checkpoints, False, inputs.initial_state, y_view, state)
+    return y, state
+
+
+def backward(
+    inputs: Inputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor, clip: float, clip_total: bool
+) -> list[Tensor]:
+    """The gradients of q, k, v, f, the weight and the initial state."""
+    inputs, grad_y = _readable(inputs), _in_pairs(grad_y)
+    batch, _, heads, key_dim, value_dim = inputs.sizes
+    q_sums, k_sums = (_zero_sums(key, heads, checkpoints.shape[2]) for key in (inputs.q, inputs.k))
+    grad_v, grad_f, grad_initial = (x.new_empty(x.shape) for x in (inputs.v, inputs.f, inputs.initial_state))
+    grad_weights = inputs.weight.new_empty(batch, heads, key_dim // TILE, value_dim, value_dim)
+    views = [word for grad in (q_sums, k_sums, grad_v, grad_f) for word in _view(grad, inputs)]
+    gradients = _words(*views, grad_weights.data_ptr(), grad_initial.data_ptr())
+    arguments = _words(*_view(grad_y, inputs)), grad_state.contiguous(), gradients, clip
+    _launch("m2rnn_backward", inputs, checkpoints, clip_total, *arguments)
+    grad_q, grad_k = _by_token(q_sums, inputs.q), _by_token(k_sums, inputs.k)
+    return [grad_q, grad_k, grad_v, grad_f, grad_weights.sum((0, 2)), grad_initial]
+
+
+def _zero_sums(key: Tensor, heads: int, chunks: int) -> Tensor:
+    """Where heads add up the gradient of a q or k that they share, in an order that varies.
+
+    To be deterministic, each head gets sums of its own.
+    """
+    batch, _, key_heads, key_dim = key.shape
+    slots = heads if torch.are_deterministic_algorithms_enabled() else key_heads
+    return key.new_zeros(batch, chunks, slots, key_dim, CHUNK, dtype=torch.float32)
+
+
+def _by_token(sums: Tensor, key: Tensor) -> Tensor:
+    _, length, key_heads, _ = key.shape
+    if sums.shape[2] != key_heads:
+        sums = sums.unflatten(2, (key_heads, -1)).sum(3)
+    grad = sums.movedim(-1, 2).to(key.dtype, memory_format=torch.contiguous_format)
+    return grad.flatten(1, 2)[:, :length].contiguous()
+
+
+def _readable(inputs: Inputs) -> Inputs:
+    q, k, v, f, weight, state, doc_ids = inputs
+    return Inputs(
+        _in_pairs(q), _in_pairs(k), _in_pairs(v), f, weight.contiguous(), state.contiguous(), doc_ids
+    )
+
+
+def _in_pairs(x: Tensor) -> Tensor:
+    """The kernels take any strides that let them load two neighbours at once."""
+    *strides, last = x.stride()
+    if last == 1 and math.gcd(*strides, x.data_ptr() // x.element_size()) % 2 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _view(x: Tensor | None, inputs: Inputs) -> tuple[int, ...]:
+    """The fields of a `View`."""
+    if x is None:
+        return 0, 0, 0, 0, 1
+    x = x.unsqueeze(-1) if x.dim() == 2 else x
+    if x.shape[1] > 1 and x.stride(1) * x.element_size() >= 2**32:
+        raise ValueError("m2rnn: the cuda backend needs a tensor's consecutive tokens less than 4 GiB apart")
+    return x.data_ptr(), *x.stride()[:3], inputs.sizes.heads // x.shape[2]
+
+
+def _words(*fields: int) -> ctypes.Array:
+    """Every field of the kernels' structs is 64 bits wide."""
+    return (ctypes.c_uint64 * len(fields))(*fields)
+
+
+def _launch(
+    name: str, inputs: Inputs, checkpoints: Tensor | None, clip_total: bool, *arguments: object
+) -> None:
+    batch, length, heads, key_dim, value_dim = inputs.sizes
+    views = [word for x in (*inputs[:4], inputs.doc_ids) for word in _view(x, inputs)]
+    saved = 0 if checkpoints is None else checkpoints.data_ptr()
+    problem = _words(*views, inputs.weight.data_ptr(), saved, length)
+    macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "FP32": inputs.v.dtype == torch.float32}
+    kernel = nvrtc.load(SOURCE, name, inputs.v.device, CLIP_TOTAL=clip_total, **macros)
+    kernel.launch((batch, heads), 32 * key_dim // TILE, problem, *arguments)
