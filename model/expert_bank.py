@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hydralm.kernels import mxfp4
 from hydralm.kernels.backend import Choice
-from hydralm.kernels.experts import ExpertWeights, routed_experts, select_backend
+from hydralm.kernels.experts import ExpertWeights, prepack, reads_fragments, routed_experts, select_backend
 from hydralm.kernels.mxfp4 import BLOCK, SCALE_RULES, Packed
 from hydralm.model.settings import require, require_choice
 
@@ -100,13 +100,34 @@ class ExpertBank(nn.Module):
             setattr(self, f"{name}_bf16", cast)
             if self.quantised and not self.frozen:
                 self._quantise(master, self._packed(name))
+        if self.quantised and (self._prepacked or self._needs_fragments(torch.bfloat16, None)):
+            self._prepack()
 
     def forward(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
         """x [tokens, width]; expert_ids and gates [tokens, k]."""
-        return routed_experts(x, expert_ids, gates, *self._operands(x.dtype), backend=self.backend)
+        if not (torch.is_grad_enabled() or self._prepacked) and self._needs_fragments(
+            x.dtype, expert_ids.numel()
+        ):
+            self._prepack()
+        return routed_experts(x, expert_ids, gates, *self.operands(x.dtype), backend=self.backend)
+
+    def operands(self, dtype: torch.dtype) -> list[ExpertWeights]:
+        """gate_up and down, as `routed_experts` takes them for inputs of `dtype`."""
+        operands = []
+        for name in PROJECTIONS:
+            master, cast = getattr(self, name), getattr(self, f"{name}_bf16")
+            if self.quantised:
+                blocks, scales = self._packed(name)
+                operands.append(ExpertWeights(blocks, scales, master, getattr(self, f"{name}_fragments")))
+            else:
+                values = cast if cast is not None and cast.dtype == dtype else master
+                operands.append(ExpertWeights(values, master=master))
+        return operands
+
+    _operands = operands
 
     def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
-        return {"experts": select_backend(self.backend, device, dtype, *self._operands(dtype))}
+        return {"experts": select_backend(self.backend, device, dtype, *self.operands(dtype))}
 
     @torch.no_grad()
     def quantisation_error(self) -> QuantisationError:
@@ -127,7 +148,20 @@ class ExpertBank(nn.Module):
 
     @property
     def _device(self) -> torch.device:
-        return (self._packed("down_proj").blocks if self.frozen else self.get_parameter("down_proj")).device
+        return (self._packed("down_proj").blocks if self.frozen else self.down_proj).device
+
+    @property
+    def _prepacked(self) -> bool:
+        return self.down_proj_fragments is not None
+
+    def _needs_fragments(self, dtype: torch.dtype, inference_slots: int | None) -> bool:
+        return self._device.type == "cuda" and reads_fragments(
+            self.backend, self._device, dtype, *self.operands(dtype), inference_slots=inference_slots
+        )
+
+    def _prepack(self) -> None:
+        for name, weights in zip(PROJECTIONS, self.operands(torch.bfloat16), strict=True):
+            setattr(self, f"{name}_fragments", prepack(weights).fragments)
 
     def _packed(self, name: str) -> Packed:
         return Packed(getattr(self, f"{name}_blocks"), getattr(self, f"{name}_scales"))
@@ -136,18 +170,6 @@ class ExpertBank(nn.Module):
         # Both quantisers give the same bytes, and a bank may be built on a CPU before it moves.
         backend = "torch" if self.backend == "torch" else "auto"
         return mxfp4.quantise(values, self.scale_rule, out=out, backend=backend)
-
-    def _operands(self, dtype: torch.dtype) -> list[ExpertWeights]:
-        operands = []
-        for name in PROJECTIONS:
-            master, cast = getattr(self, name), getattr(self, f"{name}_bf16")
-            if self.quantised:
-                blocks, scales = self._packed(name)
-                operands.append(ExpertWeights(blocks, scales, master, getattr(self, f"{name}_fragments")))
-            else:
-                values = cast if cast is not None and cast.dtype == dtype else master
-                operands.append(ExpertWeights(values, master=master))
-        return operands
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         for key in (prefix + name for name in PROJECTIONS):

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from hydralm.kernels.mxfp4 import BLOCK, Packed, dequantise
 
+# The unit of fragment order: see csrc/mxfp4.cuh.
+STEP_OUTPUTS, STEP_INPUTS = 16, 64
+
 
 class ExpertWeights(NamedTuple):
     """A stack of matrices [experts, out, in]: `ExpertWeights(dense)` or `ExpertWeights(blocks, scales)`.
@@ -21,9 +24,18 @@ class ExpertWeights(NamedTuple):
     fragments: Tensor | None = None  # what `prepack` made of MXFP4 values, for the cuda backend
 
     @property
+    def packed(self) -> bool:
+        return self.scales is not None
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         experts, outputs, inputs = self.values.shape[:3]
         return experts, outputs, inputs if self.scales is None else inputs * BLOCK
+
+    @property
+    def fragments_shape(self) -> tuple[int, int]:
+        experts, outputs, inputs = self.shape
+        return experts, outputs * (inputs // 2 + inputs // BLOCK)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
@@ -50,6 +62,12 @@ class ExpertWeights(NamedTuple):
             )
         if self.master is not None and self.master.shape != self.shape:
             raise ValueError(f"{name} is {self.shape}, but its master is {tuple(self.master.shape)}")
+        if (fragments := self.fragments) is not None and (
+            fragments.shape != self.fragments_shape
+            or fragments.dtype != torch.uint8
+            or not fragments.is_contiguous()
+        ):
+            raise ValueError(f"the fragments of {name} are not what prepack makes of its values")
         for tensor in self:
             if tensor is not None and tensor.device != device:
                 raise ValueError(f"{name} is on {tensor.device}, but x is on {device}")

@@ -1,0 +1,99 @@
+"""The cuda backend for many tokens on Hopper: `grouped`'s three products, from csrc/experts_hopper.cu."""
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hydralm.kernels import nvrtc
+from hydralm.kernels.experts.weights import ExpertWeights
+from hydralm.kernels.hardware import gpu_of
+
+if TYPE_CHECKING:
+    from hydralm.kernels.experts.sort import Segments
+
+LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD = range(3)
+SLAB_OUTPUTS, PANEL_OUTPUTS, PANEL_INPUTS, PANEL_BYTES = 32, 256, 64, 9216
+MOST_EXPERTS = 4096  # a block keeps each one's first row in shared memory
+TUNE = {"STAGES": 8, "LAG": 3, "PENDING": 2, "PREFETCH": 1, "AHEAD": 8}
+
+
+def takes(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> bool:
+    """On top of what the cuda backend needs anywhere. The outputs are the summed axis of the gradient."""
+    on_grid = all(w.packed and w.shape[1] % PANEL_INPUTS == 0 and w.shape[0] <= MOST_EXPERTS for w in weights)
+    return on_grid and dtype == torch.bfloat16 and gpu_of(device).capability == (9, 0)
+
+
+@functools.cache
+def _load(source: str, name: str, device: torch.device, **macros: int) -> nvrtc.Kernel:
+    return nvrtc.Kernel(nvrtc.cached_cubin(source, "sm_90a", **macros), name, device)
+
+
+def _shape_macros(weights: ExpertWeights, transposed: bool) -> dict[str, int]:
+    outputs, inputs = weights.shape[:0:-1] if transposed else weights.shape[1:]
+    return {"OUTPUTS": outputs, "INPUTS": inputs, "TRANSPOSED": transposed}
+
+
+def stage(weights: ExpertWeights, transposed: bool) -> Tensor:
+    """The codes as panels. They last for one product, so that a bank stays at 4.25 bits a weight."""
+    macros = _shape_macros(weights, transposed)
+    grid = (macros["INPUTS"] // PANEL_INPUTS, -(-macros["OUTPUTS"] // PANEL_OUTPUTS), weights.shape[0])
+    panels = weights.values.new_empty(*grid[::-1], PANEL_BYTES)
+    kernel = _load("experts_hopper_stage.cu", "stage", panels.device, **macros)
+    kernel.launch(grid, 256, weights.values, weights.scales, panels)
+    return panels
+
+
+def _multiply(
+    epilogue: int,
+    x: Tensor,
+    segments: "Segments",
+    weights: ExpertWeights,
+    slots_a_row: int,
+    transposed: bool,
+    results: tuple[Tensor | None, Tensor, Tensor | None],
+) -> None:
+    macros = {"EXPERTS": weights.shape[0], "SLOTS_A_ROW": slots_a_row, "EPILOGUE": epilogue, **TUNE}
+    kernel = _load(
+        "experts_hopper.cu", "grouped_product", x.device, **macros, **_shape_macros(weights, transposed)
+    )
+    gpu = gpu_of(x.device)
+    arguments = (x, stage(weights, transposed), *segments, *results)
+    kernel.launch(
+        (gpu.multiprocessors,),
+        384,
+        *arguments,
+        shared_memory=TUNE["STAGES"] * 25616 + 8192 + 16 + 4 * weights.shape[0],
+    )
+
+
+def linear(
+    x: Tensor,
+    segments: "Segments",
+    weights: ExpertWeights,
+    slots_a_row: int = 0,
+    transposed: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    if out is None:
+        out = x.new_empty(len(segments.order), weights.shape[2 if transposed else 1])
+    _multiply(LINEAR, x, segments, weights, slots_a_row, transposed, (None, out, None))
+    return out
+
+
+def swiglu(
+    x: Tensor, segments: "Segments", gate_up: ExpertWeights, top_k: int, both: Tensor | None
+) -> Tensor:
+    hidden = x.new_empty(len(segments.order), gate_up.shape[1] // 2)
+    _multiply(SWIGLU_FORWARD, x, segments, gate_up, top_k, False, (both, hidden, None))
+    return hidden
+
+
+def swiglu_gradients(
+    grad_y: Tensor, segments: "Segments", down: ExpertWeights, top_k: int, both: Tensor
+) -> tuple[Tensor, Tensor]:
+    grad_both = torch.empty_like(both)
+    terms = both.new_zeros(len(grad_y), top_k, down.shape[2] // SLAB_OUTPUTS, dtype=torch.float32)
+    _multiply(SWIGLU_BACKWARD, grad_y, segments, down, top_k, True, (both, grad_both, terms))
+    return grad_both, terms.sum(-1)
