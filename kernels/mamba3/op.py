@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice, choose
-from hydralm.kernels.mamba3 import reference
+from hydralm.kernels.mamba3 import gpu, plan, reference
 from hydralm.kernels.mamba3.operands import Mamba3Inputs, Mamba3State, Mamba3Weights, check_operands
 
 
@@ -13,7 +13,7 @@ def select_backend(
     backend: str, device: torch.device, dtype: torch.dtype, *, rank: int, state_size: int, head_dim: int
 ) -> Choice:
     """The backend that `mamba3` takes for these sizes."""
-    return choose("mamba3", backend, device, {})
+    return choose("mamba3", backend, device, {"triton": plan.obstacle(dtype, rank, state_size, head_dim)})
 
 
 def mamba3(
@@ -29,14 +29,17 @@ def mamba3(
 
     `pairing` says which coordinates angle i turns: "adjacent" (2i, 2i + 1) or "half" (i, i + N/2).
     A document starts wherever `doc_ids` [B, T] changes; a row's first one continues from `state`,
-    which is left as it is. Gradients flow into and out of the state.
+    which is left as it is. Gradients flow into and out of the state. With gradients off, one token
+    and a state take the single-token step.
     """
     check_operands(inputs, weights, pairing, doc_ids, state)
     q, v = inputs.q, inputs.v
-    select_backend(backend, v.device, v.dtype, rank=q.shape[2], state_size=q.shape[4], head_dim=v.shape[3])
-    scan = reference.scan
-    if state is not None and v.shape[1] == 1:
-        return reference.step(inputs, weights, pairing, state)
+    choice = select_backend(
+        backend, v.device, v.dtype, rank=q.shape[2], state_size=q.shape[4], head_dim=v.shape[3]
+    )
+    scan, step = (gpu.scan, gpu.step) if choice.backend == "triton" else (reference.scan, reference.step)
+    if state is not None and v.shape[1] == 1 and not torch.is_grad_enabled():
+        return step(inputs, weights, pairing, state)
 
     docs = _count_documents(doc_ids, v)
     if state is None:

@@ -134,7 +134,11 @@ class Mamba3(nn.Module):
         return {"mamba3": choice}
 
     def _inputs(self, x: Tensor) -> Mamba3Inputs:
-        z, v, b, c, dt, a, trap, angles = self.in_proj(x).split(self.sections, -1)
+        # Rows of a multiple of 16 values let the matmul and the kernels use their widest loads.
+        spare = -self.in_proj.out_features % 16
+        weight = self.in_proj.weight.to(x.dtype)
+        projected = F.linear(x, F.pad(weight, (0, 0, 0, spare)) if spare else weight)
+        z, v, b, c, dt, a, trap, angles, _ = projected.split([*self.sections, spare], -1)
         dt = F.softplus(dt + self.dt_bias)
         a = a.to(dt.dtype)
         # 1 + a above zero and 1 / (1 − a) below. The clamp keeps the unused branch finite at a = 1.

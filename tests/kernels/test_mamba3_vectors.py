@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3
+from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import poisoned_memory
 from tests.support.vectors import doc_ids_of
 
-BACKENDS = ["torch"]
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
+
+BACKENDS = ["torch", "triton"]
 
 
 def check_case(case, backend):

@@ -1,10 +1,13 @@
 import pytest
 
 from hydralm.model.mixers.mamba3 import Mamba3, Mamba3Config
+from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import DEVICE
 from tests.support.vectors import doc_ids_of
 
-BACKENDS = ["torch"]
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
+
+BACKENDS = ["torch", "triton"]
 
 
 @pytest.mark.vectors(file="mamba3_layer", backends=BACKENDS)

@@ -1,0 +1,148 @@
+"""What only real sizes, bf16 or machine code can show."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from hydralm.kernels.hardware import RTX_3060, gpu_of
+from hydralm.kernels.mamba3 import Mamba3Inputs, gpu, tma
+from tests.kernels.mamba3_cases import BASE, assert_results_close, make, run_in_pieces
+from tests.support.aot import compile_launches
+from tests.support.numerics import DEVICE, assert_close
+
+SMALL = replace(BASE, batch=2, length=700, heads=6)
+
+
+def train_once():
+    make(replace(BASE, batch=1, length=1), torch.bfloat16, "cpu").results("triton")
+
+
+def infer_once():
+    make(replace(BASE, batch=1, length=1), torch.bfloat16, "cpu").run("triton")
+
+
+def test_every_kernel_fits_an_rtx_3060():
+    for kernel in compile_launches(train_once, "sm_86")["sm_86"]:
+        assert kernel.shared_memory <= RTX_3060.shared_memory, kernel
+        assert "cp.async.bulk" not in kernel.ptx, kernel
+
+
+def test_hopper_scans_use_bulk_tensor_copies():
+    scans = [kernel for kernel in compile_launches(infer_once, "sm_90")["sm_90"] if "scan" in kernel.name]
+    assert scans
+    for kernel in scans:
+        assert "cp.async.bulk.tensor" in kernel.ptx and "wgmma" in kernel.ptx, kernel
+
+
+def test_tma_needs_aligned_rows_and_small_boxes():
+    storage = torch.empty(2**16, dtype=torch.bfloat16)
+    sheets = storage[: 2 * 300 * 64].view(2, 300, 64)
+    assert tma.is_legal(sheets, (1, 256, 64))
+    assert not tma.is_legal(sheets, (1, 512, 64))
+    assert not tma.is_legal(sheets, (1, 64, 4))
+    assert not tma.is_legal(storage[1:129].view(1, 2, 64), (1, 2, 64))
+    assert not tma.is_legal(storage[:120].view(1, 2, 60), (1, 2, 32))
+
+
+def assert_accurate_in_bf16(problem):
+    assert_results_close(problem.results("triton"), problem.expected(), 1e-2, 2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"length": 50},
+        {"length": 1, "stateful": True},
+        {"starts": (1, 16, 21, 22, 256, 300, 699), "stateful": True},
+        {"rank": 1, "pairing": "adjacent", "starts": (64, 65, 300)},
+        {"rank": 2, "groups": 2, "norm": True, "angles": 64, "shared_angles": True},
+        {"state_size": 64, "angles": 16, "shared_angles": True},
+        {"state_size": 16, "head_dim": 16, "angles": 4},
+        {"head_dim": 128, "gate": False},
+    ],
+    ids=str,
+)
+def test_bf16_matches_the_reference(changes):
+    assert_accurate_in_bf16(make(replace(SMALL, **changes), torch.bfloat16))
+
+
+@pytest.mark.gpu
+def test_fp32_matches_the_reference_at_full_width():
+    problem = make(SMALL)
+    assert_results_close(problem.results("triton"), problem.expected(), 1e-4, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dt_scale", "adt_scale"), [(1e-10, 1e-10), (1e3, 1.0), (1.0, 1e-6), (1.0, 1e3)])
+def test_bf16_takes_extreme_step_sizes_and_decays(dt_scale, adt_scale):
+    problem = make(SMALL, torch.bfloat16)
+    x = problem.inputs
+    assert_accurate_in_bf16(problem.with_inputs(dt=x.dt * dt_scale, adt=x.adt * adt_scale))
+
+
+@pytest.mark.gpu
+def test_32768_tokens_of_accumulated_phase():
+    problem = make(replace(SMALL, batch=1, length=32768), torch.bfloat16)
+    assert_accurate_in_bf16(problem.with_inputs(angles=problem.inputs.angles + 3, dt=problem.inputs.dt + 0.5))
+
+
+@pytest.mark.gpu
+def test_bf16_steps_match_the_scan():
+    problem = make(replace(SMALL, length=40, stateful=True), torch.bfloat16)
+    expected = problem.map(torch.Tensor.double).run("torch")[0]
+    assert_close(run_in_pieces(problem, [30] + [1] * 10, "triton")[0][:, 30:], expected[:, 30:], 1e-2)
+
+
+@pytest.mark.gpu
+def test_results_repeat_exactly():
+    problem = make(SMALL, torch.bfloat16)
+    assert_results_close(problem.results("triton"), problem.results("triton"), 0.0, 0.0)
+
+
+@pytest.mark.gpu
+def test_plain_loads_agree_with_tma(monkeypatch):
+    if gpu_of(DEVICE).capability < (9, 0):
+        pytest.skip("needs a GPU with TMA")
+    problem = make(SMALL, torch.bfloat16)
+    with_tma = problem.results("triton")
+    monkeypatch.setattr(tma, "is_legal", lambda sheets, box: False)
+    assert_results_close(problem.results("triton"), with_tma, 1e-3, 1e-3)
+
+
+@pytest.mark.gpu
+def test_the_tiles_of_smaller_gpus_are_accurate(monkeypatch):
+    monkeypatch.setattr(gpu, "gpu_of", lambda device: RTX_3060)
+    assert_accurate_in_bf16(make(SMALL, torch.bfloat16))
+
+
+@pytest.mark.gpu
+def test_tensors_past_two_billion_elements_are_right_at_their_tail():
+    """v and z are slices of a buffer of over 2³¹ elements, and so large are the heads' dq and dk."""
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
+        pytest.skip("needs 16 GiB of free GPU memory")
+    length, tail = 360_000, 500
+    problem = make(replace(SMALL, length=length, starts=(length - tail,)), torch.bfloat16)
+    x = problem.inputs
+    wide = x.v.new_empty(2, length, 6, 512)
+    assert wide.numel() > 2**31 and x.q.numel() * 6 > 2**31
+    wide[..., :64], wide[..., 64:128] = x.v, x.z
+    problem = problem.with_inputs(v=wide[..., :64], z=wide[..., 64:128])
+    del x
+
+    def at_tail(problem, backend):
+        inputs = Mamba3Inputs(*(x.detach().requires_grad_() for x in problem.inputs))
+        y = replace(problem, inputs=inputs).run(backend)[0][-1, -tail:]
+        gradients = torch.autograd.grad(
+            y, inputs, torch.arange(tail, device=DEVICE).cos().to(y)[:, None, None].expand_as(y)
+        )
+        return {"y": y} | {
+            f"d_{name}": g[-1, -tail:] for name, g in zip(inputs._fields, gradients, strict=True)
+        }
+
+    alone = replace(problem, inputs=Mamba3Inputs(*(x[-1:, -tail:] for x in problem.inputs)), doc_ids=None)
+    assert_results_close(
+        at_tail(problem, "triton"), at_tail(alone.map(torch.Tensor.double), "torch"), 1e-2, 2e-2
+    )
