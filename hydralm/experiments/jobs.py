@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from hydralm.errors import UserError
 from hydralm.runs.files import require_known_format, to_json, write_atomically
 from hydralm.runs.folder import RunFolder
@@ -41,6 +43,13 @@ class Job(RunFolder):
         if description is not None:
             require_known_format(self.path / JOB_FILE, description["format_version"], FORMAT_VERSION)
         return description
+
+    def read_resolved(self) -> dict[str, Any]:
+        """config.yaml as plain data. Unlike `read_config`, it leaves a value like ${oc.env:X} as text."""
+        try:
+            return dict(yaml.safe_load(self._config.read_text(encoding="utf-8")))
+        except (ValueError, TypeError, yaml.YAMLError) as error:
+            raise UserError(f"{self._config} is damaged: {error}.") from None
 
     def read_summary(self) -> dict[str, Any]:
         """The status is `unfinished` while a job runs, and after its whole sweep was killed."""

@@ -54,8 +54,9 @@ def run_job(settings: DictConfig, swept_by_user: Collection[str]) -> None:
         asked = _settings(order.config)
     except SettingError as error:
         order, asked = error, _settings(OmegaConf.to_container(settings))
-    identity = [_unusual(asked), reference and _unusual(flatten(reference.model, "model."))]
-    job = Job.find(Path(hydra.runtime.output_dir), identity, own)
+    if reference is not None:
+        asked["match.reference"] = digest(_unusual(flatten(reference.model, "model.")))
+    job = Job.find(Path(hydra.runtime.output_dir), _unusual(asked), own)
 
     crew = Crew(hydra.job.num)
     console.quiet = not crew.leads
