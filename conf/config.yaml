@@ -20,5 +20,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${sweep_folder:${run_dir},${now:%Y%m%d-%H%M%S}}
-    subdir: ${hydra.job.num}
+    dir: ${sweep_dir:${run_dir},${hydra.runtime.choices.experiment},${hydra.overrides.task}}
+    subdir: .  # a job's folder is named after its settings, by hydralm.experiments
+  callbacks:
+    tally: {_target_: hydralm.experiments.sweep.Tally}

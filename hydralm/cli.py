@@ -59,5 +59,6 @@ def quieten_dependencies() -> None:
     warnings.filterwarnings(
         "ignore", module="megatron"
     )  # on Transformer Engine and Apex, which we do not use
-    warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")  # routers are fp32 on purpose
+    warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")  # fp32 is on purpose
+    warnings.filterwarnings("ignore", message=r"\s*Online softmax is disabled")  # of a 2 × 2 matrix
     logging.getLogger("megatron").setLevel(logging.ERROR)

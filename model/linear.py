@@ -10,7 +10,7 @@ class Linear(nn.Linear):
     """A linear layer with fp32 masters that computes in its input's dtype.
 
     Casting here, and not with autocast or FSDP2's mixed precision, leaves the small parameters
-    that need fp32 (`dt_bias`, mixing logits, routers) unrounded.
+    that need fp32 (`dt_bias`, mixing logits) unrounded.
     """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:

@@ -131,6 +131,7 @@ def build_layer(
         num_attention_heads=1,
         hidden_size=width,
         hidden_dropout=0.0,
+        cuda_graph_scope=[],  # its default warns that it is deprecated
         params_dtype=dtype,  # the layer casts its input to this
     )
     slots = MambaLayerSubmodules(

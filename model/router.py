@@ -35,7 +35,8 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Routing]:
         """Expert ids and gates, both [batch, seq, top_k], for x [batch, seq, width]."""
-        scores = F.linear(x.to(self.weight.dtype), self.weight).sigmoid()
+        logits = F.linear(x, self.weight.to(x.dtype))
+        scores = logits.to(torch.promote_types(x.dtype, torch.float32)).sigmoid()
         # The bias only picks the experts. Their gates come from the unbiased scores.
         expert_ids = (scores.detach() + self.bias).topk(self.top_k, sorted=False).indices
         picked = expert_ids[..., None] == torch.arange(len(self.bias), device=x.device)

@@ -12,6 +12,9 @@ def main(arguments: Sequence[str]) -> None:
         print(__doc__)
         return
     config = load_config(arguments)
+    if config.task.name:
+        print("A task is generated as it is trained on, so there is nothing to prepare.")
+        return
     tokenizer = open_source(config.init_from).tokenizer if config.init_from else None
     print(prepare(config.data, config.model.vocab_size, tokenizer).describe())
     print(f"The tokens are cached in {config.data.cache_folder()}.")

@@ -9,30 +9,36 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from hydralm.cli import exit_on_user_error
-from hydralm.config.overrides import CONFIG_PACKAGE, check_overrides, from_hydra, typed_keys
+from hydralm.config.overrides import CONFIG_PACKAGE, check_overrides, from_hydra, parse_overrides, typed_keys
+from hydralm.experiments.sweep import run_job
+from hydralm.experiments.worker import Order
 
-SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
+SWEEP_FLAGS = ("-m", "--multirun", "hydra.mode=MULTIRUN", "experiment=")
 OWN_CONFIG_FLAGS = ("-cd", "--config-dir", "-cp", "--config-path", "hydra.searchpath")
 
 
 def main(arguments: Sequence[str]) -> None:
+    overrides = [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
     check_overrides(
-        [argument for argument in arguments if "=" in argument and not argument.startswith("-")],
-        sweeping=bool(SWEEP_FLAGS & set(arguments)),
+        overrides,
+        sweeping=any(argument.startswith(SWEEP_FLAGS) for argument in arguments),
         own_presets=any(argument.startswith(OWN_CONFIG_FLAGS) for argument in arguments),
     )
+    swept = {override.key_or_group for override in parse_overrides(overrides) if override.is_sweep_override()}
+
+    def job(settings: DictConfig) -> None:
+        with exit_on_user_error():
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                run_job(settings, swept)
+            else:
+                _run_alone(settings)
+
     sys.argv = ["hydralm train", *arguments]
-    hydra.main(f"pkg://{CONFIG_PACKAGE}", "config", version_base="1.3")(_job)()
+    hydra.main(f"pkg://{CONFIG_PACKAGE}", "config", version_base="1.3")(job)()
 
 
-def _job(settings: DictConfig) -> None:
-    with exit_on_user_error():
-        job = HydraConfig.get()
-        config = from_hydra(settings, job.overrides.task)
-        if job.mode == RunMode.MULTIRUN:
-            config.run_dir = job.runtime.output_dir
-        from hydralm.training.launch import train  # Megatron takes seconds to import: mistakes come first
-
-        summary = train(config, typed_keys(job.overrides.task))
+def _run_alone(settings: DictConfig) -> None:
+    overrides = HydraConfig.get().overrides.task
+    summary = Order(from_hydra(settings, overrides), typed_keys(overrides)).train()
     if summary["status"] == "interrupted":
         sys.exit(128 + summary["signal"])

@@ -74,7 +74,9 @@ def fill_defaults(config: RunConfig, device: torch.device, ranks: int = 1) -> Pl
         tokens_per_pass = 4096
 
     seq_len = _fill(train, "seq_len", budget.seq_len)
-    usual_share = max(math.ceil(budget.batch_size / ranks), train.micro_batch_size or 1)
+    if train.micro_batch_size == "auto":
+        train.micro_batch_size = None  # the planner replaces it, once the vocabulary is known
+    usual_share = max(math.ceil(budget.batch_size / ranks), int(train.micro_batch_size or 1))
     batch_size = _fill(train, "batch_size", usual_share * ranks)
     require(
         batch_size % ranks == 0, "train.batch_size", batch_size, f"must be a multiple of the {ranks} ranks"

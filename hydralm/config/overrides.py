@@ -24,9 +24,6 @@ from hydralm.model.settings import SettingError
 CONFIG_PACKAGE = "hydralm.conf"
 
 ConfigStore.instance().store("schema", dataclasses.asdict(RunConfig()))
-OmegaConf.register_new_resolver(
-    "sweep_folder", lambda run_dir, now: run_dir or f"runs/sweep-{now}", replace=True
-)
 
 
 def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, fields
 
 from hydralm.data import DataConfig
+from hydralm.experiments.config import MatchConfig
 from hydralm.model.config import KernelConfig, ModelConfig
 from hydralm.model.registry import MIXERS
 from hydralm.model.settings import require, require_choice, require_non_negative, require_positive
+from hydralm.tasks import TaskConfig
 
 
 def _require_positive_if_set(prefix: str, config: object, *names: str) -> None:
@@ -20,21 +22,27 @@ class TrainConfig:
     tokens: int | None = None  # a budget, in place of steps
     seq_len: int | None = None
     batch_size: int | None = None  # sequences a step
-    micro_batch_size: int | None = None  # sequences a pass
+    micro_batch_size: int | str | None = None  # sequences a pass, or auto for the most that fit
     recompute: list[str] = field(default_factory=list)  # regions to run again in the backward pass
     max_skipped_steps: int = 5  # this many non-finite steps in a row stop the run
     memory_cap_gib: float | None = None  # the most GPU memory that PyTorch may take
 
     def check(self) -> None:
-        numbers = (setting.name for setting in fields(self) if setting.name != "recompute")
+        numbers = ("steps", "tokens", "seq_len", "batch_size", "max_skipped_steps", "memory_cap_gib")
         _require_positive_if_set("train", self, *numbers)
         fix = f"and train.steps={self.steps} both set the run's length; give only one"
         require(self.tokens is None or self.steps is None, "train.tokens", self.tokens, fix)
-        if self.batch_size and self.micro_batch_size:
-            fix = f"must be at most train.batch_size={self.batch_size}"
+        key, rows = "train.micro_batch_size", self.micro_batch_size
+        if isinstance(rows, int):
+            require_positive(key, rows)
             require(
-                self.micro_batch_size <= self.batch_size, "train.micro_batch_size", self.micro_batch_size, fix
+                rows <= (self.batch_size or rows),
+                key,
+                rows,
+                f"must be at most train.batch_size={self.batch_size}",
             )
+        else:
+            require(rows in (None, "auto"), key, rows, "must be a number of sequences, or auto")
         for region in self.recompute:
             require_choice("train.recompute", region, [kind.name for kind in MIXERS.values()])
 
@@ -92,6 +100,7 @@ class ParallelConfig:
 class EvalConfig:
     every: int | None = None  # steps; 0 for only at the end
     tokens: int | None = None  # the most held-out tokens to score
+    sample: bool = True  # end the run with a few generated words
 
     def check(self) -> None:
         require_non_negative("eval.every", self.every or 0)
@@ -127,6 +136,8 @@ class RunConfig:
     kernels: KernelConfig = field(default_factory=KernelConfig)
     compile: CompileConfig = field(default_factory=CompileConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    task: TaskConfig = field(default_factory=TaskConfig)
+    match: MatchConfig = field(default_factory=MatchConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
@@ -136,7 +147,7 @@ class RunConfig:
     seed: int = 0
     device: str = "auto"
     run_dir: str | None = None  # without it, each launch gets a new folder under runs/
-    init_from: str | None = None  # a run whose weights, architecture and tokenizer are taken
+    init_from: str | None = None  # a run or an export, for its weights, architecture and tokenizer
     profile: bool = False
 
     def check(self) -> None:

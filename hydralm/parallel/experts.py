@@ -61,7 +61,7 @@ class ShardedBank(ExpertBank):
             ExpertWeights(
                 self._gather(own.values), None if own.scales is None else self._gather(own.scales), sink
             )
-            for own, sink in zip(self._owned._operands(self._dtype), self._sinks, strict=True)
+            for own, sink in zip(self._owned.operands(self._dtype), self._sinks, strict=True)
         ]
 
     def forward(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:

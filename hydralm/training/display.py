@@ -12,6 +12,7 @@ from hydralm.console import console
 from hydralm.kernels.backend import Choice
 from hydralm.model.costs import Size
 from hydralm.parallel.world import World
+from hydralm.tasks.accuracy import accuracy_by_length
 from hydralm.training.setup import Setup
 
 
@@ -60,7 +61,14 @@ def step_status(record: Mapping[str, Any], steps: int) -> str:
 def show_validation(step: int, scores: Mapping[str, float]) -> None:
     bits = scores["val_bits_per_byte"]
     per_byte = f", {bits:.3f} bits per byte" if math.isfinite(bits) else ""
-    console.print(f"step {step}: validation loss {scores['val_loss']:.4f}{per_byte}")
+    accuracy = "".join(f", {share:.1%} at length {n}" for n, share in accuracy_by_length(scores).items())
+    console.print(f"step {step}: validation loss {scores['val_loss']:.4f}{per_byte}{accuracy}")
+
+
+def show_sample(text: str) -> None:
+    console.print()
+    # A young model writes any byte, terminal escapes too.
+    _rows(sample="".join(char if char.isprintable() or char == "\n" else " " for char in text))
 
 
 def show_end(summary: Mapping[str, Any], folder: Path, checkpoint: Path | None, wandb: str | None) -> None:

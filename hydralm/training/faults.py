@@ -59,12 +59,14 @@ def explaining_out_of_memory(config: RunConfig) -> Iterator[None]:
 def _remedies(config: RunConfig) -> str:
     train, model = config.train, config.model
     remedies = []
-    if train.micro_batch_size and train.micro_batch_size > 1:
-        remedies.append(f"train.micro_batch_size={train.micro_batch_size // 2}, which gives the same result")
+    if isinstance(train.micro_batch_size, int) and train.micro_batch_size > 1:
+        remedies.append(
+            f"train.micro_batch_size={train.micro_batch_size // 2} or auto, which gives the same result"
+        )
     regions = [MIXERS[letter].name for letter in dict.fromkeys(model.pattern)]
     if not set(regions) <= set(train.recompute):
         remedies.append(f"'train.recompute=[{','.join(regions)}]', which trades time for activations")
     if model.streams.count > 1 and not model.streams.recompute:
         remedies.append("model.streams.recompute=true")
-    remedies.append("a shorter train.seq_len, or a smaller model")
+    remedies.append("a shorter train.seq_len, or a smaller model: `hydralm plan` shows what fits")
     return "".join(f"\n  {remedy}" for remedy in remedies)

@@ -10,6 +10,7 @@ import torch
 from hydralm.config.defaults import pick_device
 from hydralm.config.schema import RunConfig
 from hydralm.console import console
+from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.model.regions import compile_model, compiled_graphs, recompute_regions
 from hydralm.model.stack import HydraLM, meta_model
@@ -102,6 +103,9 @@ def _run(setup: Setup, folder: RunFolder, world: World) -> dict[str, Any]:
         with suppress(*([OSError] if summary["status"] == "failed" else [])):
             if world.leads:
                 folder.write_summary(summary)
+    # A sharded model could only be sampled by all ranks together; `hydralm generate` reads its checkpoint.
+    if config.eval.sample and setup.corpus.tokenizer.has_text and not (world.distributed or stop.signal):
+        display.show_sample(closing_sample(model, setup.corpus.tokenizer))
     newest = next((checkpoint.path for checkpoint in list_checkpoints(folder.checkpoints)), None)
     display.show_end(summary, folder.path, newest, tracker.whereabouts)
     return summary

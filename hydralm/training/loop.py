@@ -9,6 +9,7 @@ from hydralm.data import Batch, TrainSamples
 from hydralm.errors import UserError
 from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import CheckpointWriter
+from hydralm.tasks import TaskSamples
 from hydralm.training.display import show_validation, step_status
 from hydralm.training.faults import first_fault
 from hydralm.training.metrics import MetricsLog, Record
@@ -63,7 +64,7 @@ def due(step: int, every: int) -> bool:
 
 
 def prefetched(
-    samples: TrainSamples, steps: range, batch_size: int, world: World
+    samples: TrainSamples | TaskSamples, steps: range, batch_size: int, world: World
 ) -> Iterator[tuple[int, Batch]]:
     """Each step with this rank's share of its batch, which a thread makes during the step before."""
 

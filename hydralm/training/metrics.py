@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hydralm.parallel.world import World
+from hydralm.planning.cards import PEAK_TFLOPS
 from hydralm.runs.files import to_json
 from hydralm.training.clock import Clock, Laps
 
@@ -19,15 +20,6 @@ Record = dict[str, Any]
 MAX_PENDING = 3
 # The laps that make up a step. Validation and checkpoints are timed too, but apart.
 STEP_LAPS = ("time/data", "time/passes", "time/optimizer", "time/logging")
-# Dense bf16 with fp32 accumulation, from NVIDIA's datasheets, by the name that the driver reports.
-PEAK_TFLOPS = {
-    "NVIDIA H100 80GB HBM3": 989,
-    "NVIDIA H100 PCIe": 756,
-    "NVIDIA H200": 989,
-    "NVIDIA A100-SXM4-40GB": 312,
-    "NVIDIA A100-SXM4-80GB": 312,
-    "NVIDIA A100 80GB PCIe": 312,
-}
 
 
 class _Pending(NamedTuple):

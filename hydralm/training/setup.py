@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from hydralm.config.defaults import Plan, fill_defaults
 from hydralm.config.schema import RunConfig
 from hydralm.data import Corpus, Tokenizer, TrainSamples, ValidationSamples, prepare
 from hydralm.errors import UserError
+from hydralm.kernels.backend import choose
 from hydralm.model.settings import require
 from hydralm.model.stack import meta_model
 from hydralm.parallel.layout import Layout, plan_layout
@@ -19,6 +20,7 @@ from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.resume import inherit_defaults, refusal, require_same_run
 from hydralm.runs.source import Source, adopt_architecture, open_source
+from hydralm.tasks import HeldOutSamples, Task, TaskSamples
 
 
 @dataclass
@@ -26,9 +28,9 @@ class Setup:
     config: RunConfig  # with every default filled in
     plan: Plan
     layout: Layout
-    corpus: Corpus
-    train_samples: TrainSamples
-    validation_samples: ValidationSamples
+    corpus: Corpus | Task
+    train_samples: TrainSamples | TaskSamples
+    validation_samples: ValidationSamples | HeldOutSamples
     checkpoint: Checkpoint | None  # to resume from
     source: Source | None  # or else to take the first weights from
     record: dict[str, Any]  # for run.json
@@ -53,13 +55,18 @@ def set_up(config: RunConfig, typed: Collection[str], checkpoint: Checkpoint | N
         require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
     record.setdefault("asked_vocab_size", config.model.vocab_size)
 
+    fit_micro_batch = config.train.micro_batch_size == "auto"
     layout = plan_layout(config, world.size)
     plan = fill_defaults(config, world.device, world.size)
     if recorded:
         require_same_run(config, recorded)
     _check_model(config, world.device)
 
-    corpus = prepare(config.data, config.model.vocab_size, tokenizer)
+    corpus: Corpus | Task = (
+        Task(config.task, tokenizer)
+        if config.task.name
+        else prepare(config.data, config.model.vocab_size, tokenizer)
+    )
     _follow_tokenizer(config, corpus.tokenizer, typed)
     if record.setdefault("corpus", corpus.fingerprint) != corpus.fingerprint:
         raise refusal(config, {"the corpus (data.*, or its files)": (record["corpus"], corpus.fingerprint)})
@@ -67,6 +74,11 @@ def set_up(config: RunConfig, typed: Collection[str], checkpoint: Checkpoint | N
         raise UserError(
             "The ranks read different corpora. Give every node the same files, or one shared folder."
         )
+    if fit_micro_batch:
+        from hydralm.planning.fitting import fitting_micro_batch  # slow to import
+
+        rows = world.from_leader(lambda: fitting_micro_batch(config, layout, world.device))
+        config.train.micro_batch_size, plan = rows, replace(plan, micro_batch_size=rows)
     train_samples = corpus.train_samples(plan.seq_len, config.seed)
     validation_samples = corpus.validation_samples(plan.seq_len, plan.eval_tokens)
     return Setup(config, plan, layout, corpus, train_samples, validation_samples, checkpoint, source, record)
@@ -77,7 +89,12 @@ def _check_model(config: RunConfig, device: torch.device) -> None:
     frozen = config.model.moe.weights == "mxfp4_frozen" and "E" in config.model.pattern
     fix = "would keep the experts random for ever; add init_from, or use model.moe.weights=mxfp4"
     require(not frozen or bool(config.init_from), "model.moe.weights", "mxfp4_frozen", fix)
+    begins = config.model.moe.quantise_from_step
+    fix = f"needs MXFP4 weights, and model.moe.quantise_from_step={begins} starts without; use kernels.experts=auto"
+    require(config.kernels.experts != "cuda" or begins == 0, "kernels.experts", "cuda", fix)
     meta_model(config.model, config.kernels, device).kernel_choices(device)
+    for op, backend in vars(config.kernels).items():  # the ops that this model does not use, too
+        choose(op, backend, device, {"triton": None, "cuda": None})
 
 
 def _follow_tokenizer(config: RunConfig, tokenizer: Tokenizer, typed: Collection[str]) -> None:

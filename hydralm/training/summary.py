@@ -4,6 +4,7 @@ import statistics
 from typing import Any
 
 from hydralm.runs.folder import RunFolder
+from hydralm.tasks.accuracy import accuracy_by_length
 
 
 def results_of(folder: RunFolder) -> dict[str, Any]:
@@ -19,6 +20,8 @@ def results_of(folder: RunFolder) -> dict[str, Any]:
         "val_bits_per_byte": validated.get("val_bits_per_byte"),
         "initial_val_loss": folder.read_record().get("initial_val_loss"),
     }
+    if accuracy := accuracy_by_length(validated):
+        results["accuracy"] = accuracy
     for key, combine in (
         ("tokens_per_s", statistics.median),
         ("mfu", statistics.median),

@@ -41,7 +41,7 @@ class Tracker:
                 self._run.finish(exit_code=0 if summary["status"] == "finished" else 1)
 
     def _start(self, config: RunConfig, folder: Path, run_id: str, facts: Mapping[str, Any]) -> None:
-        online = os.environ.get("WANDB_MODE") not in OFFLINE_MODES and _logged_in()
+        online = os.environ.get("WANDB_MODE") not in OFFLINE_MODES and logged_in()
         if not online:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline means no request at all
         import wandb
@@ -82,7 +82,7 @@ class Tracker:
             console.print(f"warning: training goes on without wandb, which failed: {error!r}")
 
 
-def _logged_in() -> bool:
+def logged_in() -> bool:
     """Looks for credentials itself, because `wandb.login` would contact the server."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True

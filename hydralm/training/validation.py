@@ -9,11 +9,13 @@ from torch import Tensor
 from hydralm.data import IGNORE_INDEX, Batch, ValidationSamples
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.world import World
+from hydralm.tasks import HeldOutSamples
+from hydralm.tasks.accuracy import accuracies
 from hydralm.training.passes import forward_only, micro_batches
 
 
 def validate(
-    model: HydraLM, samples: ValidationSamples, micro_batch_size: int, world: World
+    model: HydraLM, samples: ValidationSamples | HeldOutSamples, micro_batch_size: int, world: World
 ) -> dict[str, float]:
     """`val_bits_per_byte` is NaN if the tokenizer cannot say how many bytes its tokens stand for."""
     total = torch.zeros((), dtype=torch.float64, device=world.device)
@@ -28,10 +30,13 @@ def validate(
     sums = world.sum_(torch.cat([total[None], total.new_tensor([tokens, target_bytes])]))
     nats, tokens, target_bytes = sums.tolist()
     bits_per_byte = nats / math.log(2) / target_bytes if target_bytes else math.nan
-    return {"val_loss": nats / tokens, "val_bits_per_byte": bits_per_byte}
+    scores = {"val_loss": nats / tokens, "val_bits_per_byte": bits_per_byte}
+    if isinstance(samples, HeldOutSamples):
+        scores |= accuracies(model, samples, micro_batch_size, world.device)
+    return scores
 
 
-def _rows(samples: ValidationSamples, rows: range) -> Batch:
+def _rows(samples: ValidationSamples | HeldOutSamples, rows: range) -> Batch:
     """Rows past the end are left unscored, so that every rank runs as many passes, all of one shape."""
     real = range(rows.start, min(rows.stop, len(samples)))
     batch = samples.batch(real or range(1))

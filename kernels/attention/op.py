@@ -17,6 +17,8 @@ BLOCK = 128
 
 def document_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> Tensor:
     """Causal attention in which token t sees back to `starts[b, t]`. Shapes as in `masked_attention`."""
+    if q.is_meta:  # a plan: FlexAttention refuses this device, and flash attention keeps the same tensors
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
     if not q.is_cuda:
         return masked_attention(q, k, v, starts, torch.arange(q.shape[2], device=q.device))
     # Outside compiled code, FlexAttention would write out every score.

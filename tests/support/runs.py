@@ -51,6 +51,7 @@ class Runs:
             "data.validation_fraction": 0.05,
             "device": "cpu",
             "logger": "none",
+            "eval.sample": "false",
             "train.steps": 6,
             "train.seq_len": 16,
             "train.batch_size": 4,

@@ -1,0 +1,214 @@
+"""Real gloo ranks on 127.0.0.1 train the model that one process trains."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from hydralm.config.defaults import fill_defaults
+from hydralm.config.overrides import load_config
+from hydralm.model.regions import compile_model
+from hydralm.model.router import Router
+from hydralm.model.settings import SettingError
+from hydralm.parallel.layout import plan_layout
+from hydralm.training import launch
+from hydralm.training.trainer import Trainer
+from tests.support.runs import PROCESSES, column, saved_tensors
+
+COMMON = ["train.steps=5", "checkpoint.every=3", "logger.health_every=2"]
+MODELS = {
+    "mxfp4": [
+        "optim=muon",
+        "model.streams.kind=dynamic",
+        "model.streams.n=3",
+        "model.streams.sinkhorn_iterations=2",
+    ],
+    "bf16": ["model.pattern=*E", "model.moe.weights=bf16", "model.moe.balance=aux_loss"],
+    "delayed": ["model.pattern=E", "model.moe.quantise_from_step=2"],
+    "frozen": ["model.pattern=*E", "model.moe.weights=mxfp4_frozen", "init_from={home}/bf16"],
+}
+RECOMPUTED = ["train.recompute=[mamba,m2rnn,attention,moe,mlp]", "model.streams.recompute=true"]
+LAYOUTS = {
+    "replicated": (2, "mxfp4", ["parallel.shard=1", "train.micro_batch_size=1"]),
+    "sharded": (2, "mxfp4", ["train.micro_batch_size=1", *RECOMPUTED]),
+    "experts": (2, "mxfp4", ["parallel.ep=2", *RECOMPUTED]),
+    "sharded-bf16": (2, "bf16", []),
+    "sharded-delayed": (2, "delayed", []),
+    "sharded-frozen": (2, "frozen", []),
+    "experts-frozen": (2, "frozen", ["parallel.ep=2"]),
+    "sharded-compiled": (2, "bf16", ["compile=regional"]),
+    "experts-compiled": (2, "bf16", ["parallel.ep=2", "compile=regional", "train.recompute=[moe]"]),
+    "sharded-experts": (4, "mxfp4", ["parallel.ep=2"]),
+    "node-sharded": (4, "mxfp4", ["parallel.shard=node"]),
+    "node-sharded-experts": (4, "bf16", ["parallel.shard=node", "parallel.ep=2"]),
+    "replicated-experts": (4, "frozen", ["parallel.shard=1", "parallel.ep=4"]),
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_rank(rank, ranks, runs, jobs, prepare):
+    torch.set_num_threads(1)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    # Tracing is what parallelism can break. Generating C++ would only add minutes.
+    launch.compile_model = lambda *args, **kwargs: compile_model(*args, backend="aot_eager", **kwargs)
+    if prepare:
+        prepare(rank)
+    for port, job in jobs:
+        os.environ["MASTER_PORT"] = str(port)
+        torch.compiler.reset()
+        runs.train(*job)
+        assert not dist.is_initialized()
+
+
+def run_ranks(ranks, runs, jobs, prepare=None):
+    jobs = [(free_port(), job) for job in jobs]
+    children = [
+        PROCESSES.Process(target=run_rank, args=(r, ranks, runs, jobs, prepare)) for r in range(ranks)
+    ]
+    try:
+        for child in children:
+            child.start()
+        for child in children:
+            child.join(400)
+        return [child.exitcode for child in children]
+    finally:
+        for child in children:
+            child.kill()
+
+
+def assert_matches(run_dir, expected_dir):
+    for key in ("step", "loss", "grad_norm", "moe/max_load"):
+        assert column(run_dir, key) == pytest.approx(column(expected_dir, key), rel=1e-4), key
+    summaries = [json.loads((folder / "summary.json").read_text()) for folder in (run_dir, expected_dir)]
+    for key in ("step", "val_loss", "val_bits_per_byte", "parameters"):
+        assert summaries[0][key] == pytest.approx(summaries[1][key], rel=1e-4), key
+    torch.testing.assert_close(saved_tensors(run_dir), saved_tensors(expected_dir), rtol=1e-2, atol=2e-3)
+
+
+def rewound(run_dir, copy):
+    shutil.copytree(run_dir, copy)
+    shutil.rmtree(copy / "checkpoints/step-00000005")
+    return copy
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("parallel")
+
+
+@pytest.fixture(scope="module")
+def settings(runs, home):
+    """Each model's overrides. One process has trained it, in home/<model>."""
+    settings = {
+        name: [*COMMON, *(s.format(home=home) for s in overrides)] for name, overrides in MODELS.items()
+    }
+    for name, overrides in settings.items():
+        runs.train(home / name, *overrides)
+    return settings
+
+
+@pytest.fixture(scope="module")
+def trained(runs, home, settings):
+    for ranks, resumed_from in ((2, "mxfp4"), (4, "experts")):
+        jobs = [
+            (home / name, *settings[model], *overrides)
+            for name, (size, model, overrides) in LAYOUTS.items()
+            if size == ranks
+        ]
+        resumed = (rewound(home / resumed_from, home / f"resumed-on-{ranks}"), *settings["mxfp4"])
+        assert run_ranks(ranks, runs, [*jobs, resumed]) == [0] * ranks
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_matches_one_process(trained, home, layout):
+    assert_matches(home / layout, home / LAYOUTS[layout][1])
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_resume_a_checkpoint_of_another_layout(trained, home, ranks):
+    assert_matches(home / f"resumed-on-{ranks}", home / "mxfp4")
+
+
+@pytest.mark.parametrize("layout", ["sharded-experts", "node-sharded", "replicated-experts"])
+def test_one_process_resumes_a_sharded_checkpoint(trained, runs, home, settings, layout, tmp_path):
+    model = LAYOUTS[layout][1]
+    runs.train(rewound(home / layout, tmp_path / "run"), *settings[model])
+    assert_matches(tmp_path / "run", home / model)
+
+
+def start_late_and_send_everything_to_rank_0(rank):
+    time.sleep(rank)
+    Router.reset_parameters = favour_the_first_experts
+
+
+def favour_the_first_experts(router, reset=Router.reset_parameters):
+    reset(router)
+    router.bias[:2] = 10
+
+
+def test_a_rank_without_tokens_does_not_hang_and_late_ranks_share_one_folder(runs, tmp_path, monkeypatch):
+    overrides = [*COMMON, "model.pattern=E"]
+    monkeypatch.chdir(tmp_path)
+    jobs = [(None, *overrides, "parallel.ep=2", f"data.cache_dir={tmp_path}/cache")]
+    assert run_ranks(2, runs, jobs, start_late_and_send_everything_to_rank_0) == [0, 0]
+    (shared,) = (tmp_path / "runs").iterdir()
+    assert column(shared, "moe/idle_experts") == [0.5] * 5
+    monkeypatch.setattr(Router, "reset_parameters", favour_the_first_experts)
+    runs.train(tmp_path / "alone", *overrides)
+    assert_matches(shared, tmp_path / "alone")
+
+
+def signal_rank_1(rank, number):
+    step = Trainer.step
+
+    def interrupted(trainer, batch):
+        if rank == 1 and trainer.steps_done == 3:
+            os.kill(os.getpid(), number)
+        return step(trainer, batch)
+
+    Trainer.step = interrupted
+
+
+def kill_rank_1(rank):
+    signal_rank_1(rank, signal.SIGKILL)
+
+
+def preempt_rank_1(rank):
+    signal_rank_1(rank, signal.SIGUSR1)
+
+
+@pytest.mark.parametrize(("fault", "codes"), [(kill_rank_1, [1, -signal.SIGKILL]), (preempt_rank_1, [0, 0])])
+def test_when_one_rank_stops_all_do_and_a_restart_resumes(runs, home, settings, tmp_path, fault, codes):
+    jobs = [(tmp_path, *settings["delayed"], "parallel.ep=2")]
+    assert run_ranks(2, runs, jobs, fault) == codes
+    assert len(column(tmp_path, "step")) < 5
+    assert run_ranks(2, runs, jobs) == [0, 0]
+    assert_matches(tmp_path, home / "delayed")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["parallel.ep=4"], "parallel.ep=4 must divide the number of ranks, 6"),
+        (["parallel.ep=3"], "parallel.ep=3 must divide model.moe.experts=8"),
+        (["parallel.shard=4"], "parallel.shard=4 must divide the number of ranks, 6"),
+        (["train.batch_size=8"], "train.batch_size=8 must be a multiple of the 6 ranks"),
+    ],
+)
+def test_sizes_that_do_not_divide_are_refused(overrides, message):
+    config = load_config(overrides)
+    with pytest.raises(SettingError, match=message):
+        plan_layout(config, 6)
+        fill_defaults(config, torch.device("cpu"), 6)

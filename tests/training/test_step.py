@@ -1,0 +1,166 @@
+import math
+
+import pytest
+import torch
+
+from hydralm.config.defaults import fill_defaults
+from hydralm.data import IGNORE_INDEX
+from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.regions import compile_model
+from hydralm.model.router import Router
+from hydralm.parallel.world import World
+from hydralm.training.metrics import MetricsLog, Throughput
+from hydralm.training.muon import orthogonalise
+from hydralm.training.passes import micro_batches
+from hydralm.training.trainer import Trainer
+from tests.support.models import build, random_batch, tiny_config
+from tests.support.numerics import DEVICE, assert_close, relative_error
+
+
+def make_trainer(*overrides, dtype=torch.float32):
+    config = tiny_config("train.seq_len=24", "train.batch_size=5", "train.steps=100", *overrides)
+    return Trainer(build(config, dtype), config, fill_defaults(config, DEVICE), World(DEVICE))
+
+
+def host_batch(seed=0):
+    batch = random_batch(5, 24, seed, device="cpu")
+    batch.targets[0, 5:] = IGNORE_INDEX  # so that rows weigh differently
+    return batch
+
+
+def accumulate(size, *overrides):
+    trainer = make_trainer("model.moe.balance=aux_loss", *overrides)
+    trainer.accumulator.run(micro_batches(host_batch(), size, DEVICE))
+    return {name: p.grad for name, p in trainer.model.named_parameters()}, trainer.accumulator
+
+
+def snapshot(trainer):
+    return {name: tensor.clone() for name, tensor in trainer.state().items()}
+
+
+@pytest.mark.parametrize("rule", ["carry", "total"])
+def test_uneven_micro_batches_give_the_same_gradient_while_the_clip_acts(rule):
+    clipped = ["model.m2rnn.clip=1e-4", f"model.m2rnn.clip_rule={rule}"]
+    (whole, whole_totals), (split, split_totals) = accumulate(5, *clipped), accumulate(2, *clipped)
+    for name, grad in whole.items():
+        assert_close(split[name], grad, 1e-4, name)
+    assert torch.equal(split_totals.load, whole_totals.load)
+    assert split_totals.tokens == 4 * 24 + 5
+
+    unclipped, _ = accumulate(5, "model.m2rnn.clip=null")
+    name = "layers.2.mixer.module.state_weight"
+    assert relative_error(whole[name], unclipped[name]) > 0.05
+
+
+def test_a_step_is_adamw_on_the_clipped_mean_gradient():
+    overrides = ["model.pattern=*-", "optim.clip_norm=0.1", "optim.warmup_steps=0", "optim.eps=1e-6"]
+    trainer, model = make_trainer(*overrides), build(tiny_config(*overrides))
+    matrices = [p for name, p in model.named_parameters() if p.dim() == 2 and "log_alpha" not in name]
+    rest = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": rest, "weight_decay": 0.0}]
+    plain = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-6)
+    for seed in range(3):
+        batch = host_batch(seed)
+        values = trainer.step(batch)
+        plain.zero_grad()
+        logits = model(batch.tokens.to(DEVICE), batch.doc_ids.to(DEVICE))
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch.targets.flatten().to(DEVICE))
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for group in plain.param_groups:
+            group["lr"] = values["lr"]
+        plain.step()
+        assert norm > 0.1
+        assert_close(values["loss"], loss, 1e-5)
+        assert_close(values["grad_norm"], norm, 1e-4)
+    for (name, got), expected in zip(trainer.model.named_parameters(), model.parameters(), strict=True):
+        assert_close(got, expected, 1e-4, name)
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 40), (2, 40, 16)])
+def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(shape):
+    matrices = 1e-3 * torch.randn(shape)
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    core = left.mT @ orthogonalise(matrices) @ right.mT
+    values = core.diagonal(dim1=1, dim2=2)
+    assert_close(core, values.diag_embed(), 1e-4)
+    assert values.min() > 0.6 and values.max() < 1.25
+
+
+def test_muon_orthogonalises_each_expert_alone_and_leaves_the_rest_to_adamw():
+    trainer = make_trainer("optim=muon", "optim.weight_decay=0", "model.pattern=ME")
+    before = snapshot(trainer)
+    lr = trainer.step(host_batch())["lr"]
+    for name in ("layers.1.mixer.module.experts.down_proj", "layers.0.mixer.module.in_proj.weight"):
+        parameter = trainer.model.get_parameter(name)
+        grads = parameter.grad.view(-1, *parameter.shape[-2:])
+        expected = torch.cat([orthogonalise(grad[None]) for grad in grads]).view_as(parameter)
+        moved = (before[f"model.{name}"] - parameter) / (lr * 0.2 * max(parameter.shape[-2:]) ** 0.5)
+        assert_close(moved, expected, 1e-3 if DEVICE.type == "cpu" else 0.1, name)
+    for name in ("embedding.weight", "head.weight", "layers.1.mixer.module.router.weight"):
+        assert f"optimizer.{name}.exp_avg" in before
+
+
+@pytest.mark.parametrize("optim", ["adamw", "muon"])
+def test_a_non_finite_gradient_changes_nothing(optim):
+    trainer = make_trainer(f"optim={optim}", "compile.cuda_graphs=false")
+    assert not trainer.step(host_batch())["skipped"]
+    before = snapshot(trainer)
+    trainer.model.head.weight.register_hook(lambda grad: grad * math.inf)
+    assert trainer.step(host_batch(1))["skipped"]
+    torch.testing.assert_close(trainer.state(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("cosine", {1: 0.1, 10: 1.0, 55: 0.55, 100: 0.1}),
+        ("wsd", {1: 0.1, 10: 1.0, 80: 1.0, 90: 0.55, 100: 0.1}),
+    ],
+)
+def test_schedules(schedule, expected):
+    optimizer = make_trainer("model.pattern=-", "optim.lr=1", f"optim.schedule={schedule}").optimizer
+    one = torch.ones((), device=DEVICE)
+    for step, lr in expected.items():
+        optimizer.step(step, one, one)
+        assert optimizer.lr == pytest.approx(lr)
+
+
+def test_router_biases_move_once_a_step_whatever_the_micro_batches():
+    trainer = make_trainer("train.micro_batch_size=1")
+    trainer.step(host_batch())
+    for router in trainer.model.modules_of(Router):
+        assert router.bias.abs().max().item() == pytest.approx(1e-3)
+
+
+def test_quantisation_begins_at_its_step():
+    delayed = make_trainer("model.pattern=E", "model.moe.quantise_from_step=2")
+    never = make_trainer("model.pattern=E", "model.moe.weights=bf16")
+    gaps = [abs(delayed.step(host_batch(s))["loss"] - never.step(host_batch(s))["loss"]) for s in range(3)]
+    assert max(gaps[:2]) < 2e-6 < gaps[2]
+    assert delayed.model.modules_of(ExpertBank)[0].quantised
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optim", ["adamw", "muon"])
+def test_graphed_steps_match_eager_ones_and_never_wait_for_the_gpu(optim, tmp_path):
+    overrides = [f"optim={optim}", "train.micro_batch_size=3", "logger.health_every=1"]
+    graphed = make_trainer(*overrides, dtype=torch.bfloat16)
+    eager = make_trainer(*overrides, "compile.cuda_graphs=false", dtype=torch.bfloat16)
+    compile_model(graphed.model, "regional")
+    log = MetricsLog(tmp_path / "metrics.jsonl", graphed.clock, Throughput(1, 1, None))
+    records = []
+    log.listeners.append(records.append)
+    for step in range(1, 7):
+        torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")
+        try:
+            graphed.clock.lap("time/data")
+            log.add(step, graphed.step(host_batch(step)) | graphed.health(host_batch(step)))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    log.flush()
+    for record in records:
+        expected = eager.step(host_batch(record["step"]))
+        assert record["loss"] == pytest.approx(expected["loss"].item(), rel=2e-3)
+        assert record["grad_norm"] == pytest.approx(expected["grad_norm"].item(), rel=3e-2)
+    assert len(records) == 6
