@@ -14,9 +14,7 @@ constexpr int CHUNK = 8;
 constexpr int ROWS = 16;
 constexpr int WARPS = KEY_DIM / ROWS;
 constexpr int THREADS = 32 * WARPS;
-constexpr unsigned ALL_LANES = 0xffffffff;
 
-using Index = long long;
 using State = Tile<float2, ROWS, VALUE_DIM>;
 using Operand = Tile<Pair, ROWS, VALUE_DIM>;
 using Weight = Tile<Pair, VALUE_DIM, VALUE_DIM>;
@@ -311,11 +309,7 @@ inline void add_key_gradient(float* tile, const Results<ROWS>& results) {
 }
 
 inline void put_forget_gradient(PartialSums& sums, const Results<ROWS>& results) {
-  float2 sum = results.block[0][0] + results.block[1][0];
-#pragma unroll
-  for (int lanes = 4; lanes < 32; lanes *= 2) {
-    sum = sum + float2{__shfl_xor_sync(ALL_LANES, sum.x, lanes), __shfl_xor_sync(ALL_LANES, sum.y, lanes)};
-  }
+  const float2 sum = sum_over_lanes(results.block[0][0] + results.block[1][0], 4);
   if (lane_row() < 2) sums.of[warp()][lane_column() + lane_row()][VALUE_DIM] = lane_row() ? sum.y : sum.x;
 }
 

@@ -6,6 +6,9 @@
 #pragma once
 #include "m2rnn_ptx.cuh"
 
+using Index = long long;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
 inline int lane_row() { return threadIdx.x % 32 / 4; }
 inline int lane_column() { return threadIdx.x % 4 * 2; }
 
@@ -14,6 +17,15 @@ inline float2 operator-(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
 inline float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
 inline float2 operator*(float a, float2 b) { return {a * b.x, a * b.y}; }
 
+// Over the lanes that lie a multiple of `step` apart, for each of them.
+inline float2 sum_over_lanes(float2 sum, int step) {
+#pragma unroll
+  for (; step < 32; step *= 2) {
+    sum = sum + float2{__shfl_xor_sync(ALL_LANES, sum.x, step), __shfl_xor_sync(ALL_LANES, sum.y, step)};
+  }
+  return sum;
+}
+
 #if FP32
 
 using Scalar = float;
@@ -21,6 +33,7 @@ using Pair = float2;
 
 inline Pair load_pair(const Scalar* x) { return __ldg((const float2*)x); }
 inline Scalar to_scalar(float x) { return x; }
+inline float to_float(Scalar x) { return x; }
 inline Pair to_pair(float2 x) { return x; }
 inline float2 to_floats(Pair p) { return p; }
 inline float2 tanh(float2 x) { return {tanhf(x.x), tanhf(x.y)}; }
@@ -61,6 +74,7 @@ struct Pair {
 
 inline Pair load_pair(const Scalar* x) { return {__ldg((const unsigned*)x)}; }
 inline Scalar to_scalar(float x) { return ptx::pack_bf16(x, 0); }
+inline float to_float(Scalar x) { return __uint_as_float(unsigned(x) << 16); }
 inline Pair to_pair(float2 x) { return {ptx::pack_bf16(x.x, x.y)}; }
 inline float2 tanh(float2 x) { return {ptx::tanh_approx(x.x), ptx::tanh_approx(x.y)}; }
 inline Pair operator*(Pair a, Pair b) { return {ptx::multiply_bf16(a.bits, b.bits)}; }

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels import nvrtc
+from hydralm.kernels.backend import Choice, choose
 from hydralm.kernels.m2rnn.inputs import Inputs
 
 SOURCE = "m2rnn.cu"
@@ -17,7 +18,14 @@ MAX_KEY_DIM = 256
 MAX_VALUE_DIM = 32
 
 
-def obstacle(device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> str:
+def select_backend(
+    backend: str, device: torch.device, dtype: torch.dtype, key_dim: int = 1, value_dim: int = 1
+) -> Choice:
+    """The backend that the ops take for such inputs, and why. Only the recurrence minds the widths."""
+    return choose("m2rnn", backend, device, {"cuda": _obstacle(device, dtype, key_dim, value_dim)})
+
+
+def _obstacle(device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> str:
     if dtype not in (torch.bfloat16, torch.float32):
         return f"needs bfloat16 or float32, not {dtype}"
     if key_dim > MAX_KEY_DIM or value_dim > MAX_VALUE_DIM:
@@ -44,7 +52,7 @@ def forward(inputs: Inputs, checkpoints: Tensor | None) -> tuple[Tensor, Tensor]
     """y and the final state. Fills `checkpoints`."""
     inputs = _readable(inputs)
     y, state = inputs.v.new_empty(inputs.v.shape), torch.empty_like(inputs.initial_state)
-    y_view = _words(*_view(y, inputs))
+    y_view = words(*_view(y, inputs))
     _launch("m2rnn_forward", inputs, checkpoints, False, inputs.initial_state, y_view, state)
     return y, state
 
@@ -59,8 +67,8 @@ def backward(
     grad_v, grad_f, grad_initial = (x.new_empty(x.shape) for x in (inputs.v, inputs.f, inputs.initial_state))
     grad_weights = inputs.weight.new_empty(batch, heads, key_dim // TILE, value_dim, value_dim)
     views = [word for grad in (q_sums, k_sums, grad_v, grad_f) for word in _view(grad, inputs)]
-    gradients = _words(*views, grad_weights.data_ptr(), grad_initial.data_ptr())
-    arguments = _words(*_view(grad_y, inputs)), grad_state.contiguous(), gradients, clip
+    gradients = words(*views, grad_weights.data_ptr(), grad_initial.data_ptr())
+    arguments = words(*_view(grad_y, inputs)), grad_state.contiguous(), gradients, clip
     _launch("m2rnn_backward", inputs, checkpoints, clip_total, *arguments)
     grad_q, grad_k = _by_token(q_sums, inputs.q), _by_token(k_sums, inputs.k)
     return [grad_q, grad_k, grad_v, grad_f, grad_weights.sum((0, 2)), grad_initial]
@@ -109,7 +117,11 @@ def _view(x: Tensor | None, inputs: Inputs) -> tuple[int, ...]:
     return x.data_ptr(), *x.stride()[:3], inputs.sizes.heads // x.shape[2]
 
 
-def _words(*fields: int) -> ctypes.Array:
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def words(*fields: int) -> ctypes.Array:
     """Every field of the kernels' structs is 64 bits wide."""
     return (ctypes.c_uint64 * len(fields))(*fields)
 
@@ -119,8 +131,7 @@ def _launch(
 ) -> None:
     batch, length, heads, key_dim, value_dim = inputs.sizes
     views = [word for x in (*inputs[:4], inputs.doc_ids) for word in _view(x, inputs)]
-    saved = 0 if checkpoints is None else checkpoints.data_ptr()
-    problem = _words(*views, inputs.weight.data_ptr(), saved, length)
+    problem = words(*views, inputs.weight.data_ptr(), address(checkpoints), length)
     macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "FP32": inputs.v.dtype == torch.float32}
     kernel = nvrtc.load(SOURCE, name, inputs.v.device, CLIP_TOTAL=clip_total, **macros)
     kernel.launch((batch, heads), 32 * key_dim // TILE, problem, *arguments)

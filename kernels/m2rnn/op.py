@@ -11,20 +11,12 @@ import torch
 from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from hydralm.kernels.backend import Choice, choose
 from hydralm.kernels.m2rnn import cuda, reference
 from hydralm.kernels.m2rnn.inputs import Inputs, prepare
 
 CLIP_RULES = ("carry", "total")
 
 _BACKENDS = {"torch": reference, "cuda": cuda}
-
-
-def select_backend(
-    backend: str, device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int
-) -> Choice:
-    """The backend that `m2rnn` takes for such inputs, and why."""
-    return choose("m2rnn", backend, device, {"cuda": cuda.obstacle(device, dtype, key_dim, value_dim)})
 
 
 def m2rnn(
@@ -64,7 +56,7 @@ def m2rnn(
         raise ValueError(f"m2rnn: clip_rule must be one of {CLIP_RULES}, not {clip_rule!r}")
     inputs = prepare((q, k, v, f, weight), initial_state, doc_ids)
     key_dim, value_dim = k.shape[-1], v.shape[-1]
-    backend = select_backend(backend, v.device, v.dtype, key_dim, value_dim).backend
+    backend = cuda.select_backend(backend, v.device, v.dtype, key_dim, value_dim).backend
     if backend == "cuda":
         inputs = cuda.pad(inputs)
     training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs[:6])

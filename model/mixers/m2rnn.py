@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hydralm.kernels.backend import Choice
-from hydralm.kernels.m2rnn import CLIP_RULES, m2rnn, select_backend
+from hydralm.kernels.m2rnn import CLIP_RULES, causal_conv, gated_norm, m2rnn, select_backend
 from hydralm.model.linear import Linear
 from hydralm.model.norm import Norm
 from hydralm.model.settings import require, require_choice, require_positive
@@ -68,10 +68,7 @@ class DecayGate(nn.Module):
 
 
 class CausalConv(nn.Module):
-    """A depthwise convolution and SiLU over [batch, length, channels]. No tap crosses documents.
-
-    It is a sum of shifted rows, which torch.compile makes one kernel of, with no change of layout.
-    """
+    """A depthwise convolution and SiLU over [batch, length, channels]. No tap crosses documents."""
 
     def __init__(self, channels: int, width: int, bias: bool) -> None:
         super().__init__()
@@ -84,25 +81,19 @@ class CausalConv(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, doc_ids: Tensor | None, history: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, doc_ids: Tensor | None, history: Tensor | None, backend: str) -> Tensor:
         """`history` holds the inputs before x, and is moved on to x's end."""
-        length, reach = x.shape[1], self.reach
-        padded = F.pad(x, (0, 0, reach, 0)) if history is None else torch.cat([history.to(x.dtype), x], dim=1)
-        # Ids may come back later in a row, so documents are numbered afresh. The history is in the first.
-        docs = None if doc_ids is None else F.pad((doc_ids.diff() != 0).cumsum(1), (reach + 1, 0))[..., None]
-
-        def rows(start: int, stop: int, reader: slice) -> Tensor:
-            """The padded rows that are in the same document as the rows `reader`; zeros for the others."""
-            taken = padded[:, start:stop]
-            return taken if docs is None else taken.where(docs[:, start:stop] == docs[:, reader], 0)
-
-        *earlier, current = self.weight.squeeze(1).unbind(1)
-        total = x * current if self.bias is None else torch.addcmul(self.bias, x, current)
-        for tap, weight in enumerate(earlier):
-            total = torch.addcmul(total, rows(tap, tap + length, slice(reach, None)), weight)
-        if history is not None:
-            history.copy_(rows(length, length + reach, slice(-1, None)).detach())
-        return F.silu(total).to(x.dtype)
+        weight = self.weight.squeeze(1)
+        if history is None or self.reach == 0:
+            return causal_conv(x, weight, self.bias, doc_ids, backend)
+        x = torch.cat([history.to(x.dtype), x], dim=1)
+        last = x[:, -self.reach :].detach()
+        if doc_ids is not None:
+            doc_ids = torch.cat([doc_ids[:, :1].expand(-1, self.reach), doc_ids], dim=1)
+            documents = (doc_ids[:, -self.reach - 1 :].diff() != 0).cumsum(1)
+            last = last.where((documents == documents[:, -1:])[..., None], 0)
+        history.copy_(last)
+        return causal_conv(x, weight, self.bias, doc_ids, backend)[:, self.reach :]
 
 
 class M2RNN(nn.Module):
@@ -142,28 +133,27 @@ class M2RNN(nn.Module):
             child.reset_parameters()
 
     def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: M2RNNState | None = None) -> Tensor:
-        config = self.config
+        config, backend = self.config, self.kernel_choices(x.device, x.dtype)["m2rnn"].backend
         qkv, decay, gate = self.input_projection(x).split(self.projection_widths, dim=-1)
-        qkv = self.conv1d(qkv, doc_ids, None if state is None else state.conv)
+        qkv = self.conv1d(qkv, doc_ids, None if state is None else state.conv, backend)
         q, k, v = qkv.split(self.qkv_widths, dim=-1)
-        v = v.unflatten(-1, (-1, config.value_dim))
         y, h = m2rnn(
             q.unflatten(-1, (-1, config.key_dim)),
             k.unflatten(-1, (-1, config.key_dim)),
-            v,
+            v.unflatten(-1, (-1, config.value_dim)),
             self.decay_gate(decay),
             self.state_weight,
             initial_state=None if state is None else state.h,
             doc_ids=doc_ids,
             clip=config.clip,
             clip_rule=config.clip_rule,
-            backend=self.backend,
+            backend=backend,
         )
         if state is not None:
             state.h.copy_(h.detach())
-        if self.D is not None:
-            y = torch.addcmul(y, self.D, v)
-        return self.output_projection(self.g_norm(y.flatten(2) * F.silu(gate)).to(x.dtype))
+        skip = None if self.D is None else self.D.flatten()
+        y = gated_norm(y.flatten(2), v, gate, skip, self.g_norm.weight, self.g_norm.eps, backend)
+        return self.output_projection(y)
 
     def new_state(
         self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype

@@ -8,11 +8,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from hydralm.model.mixers.m2rnn import M2RNN, M2RNNConfig
 from hydralm.model.settings import SettingError
+from tests.kernels.m2rnn_emulator import both_backends, on_either_backend
 from tests.support.numerics import DEVICE, assert_close
 from tests.support.vectors import doc_ids_of
 
 WIDTH = 24
-BACKENDS = ["torch"]
 
 
 def make_layer(backend="torch", **options):
@@ -29,7 +29,8 @@ def alternating_ids(lengths):
     return doc_ids_of(torch.tensor([0, *lengths], device=DEVICE).cumsum(0)) % 2
 
 
-@pytest.mark.vectors(file="m2rnn_layer", backends=["torch"])
+@pytest.mark.vectors(file="m2rnn_layer", backends=["torch", "cuda"], emulated=True)
+@on_either_backend
 def test_layer_vectors(case, backend):
     options = case.options
     config = M2RNNConfig(
@@ -66,7 +67,7 @@ def test_packed_documents_give_what_they_give_alone(lengths, conv_width):
         assert_close(got, expected, 1e-4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@both_backends
 @pytest.mark.parametrize("conv_width", [1, 4])
 @pytest.mark.parametrize("prompt", [1, 2, 9, 10, 11])
 @torch.no_grad()
@@ -83,7 +84,7 @@ def test_stepping_matches_the_full_forward_and_leaves_the_weights_untouched(back
     assert all(torch.equal(weight, weights[name]) for name, weight in layer.state_dict().items())
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@both_backends
 def test_one_graph_serves_every_length_and_packing(backend):
     torch.compiler.reset()
     layer, counter = make_layer(backend), CompileCounterWithBackend("aot_eager")

@@ -1,0 +1,99 @@
+"""The layer's depthwise causal convolution and SiLU."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hydralm.kernels import nvrtc
+from hydralm.kernels.m2rnn import cuda, rows
+
+THREADS = 128
+# The tokens, and the most channels, that a thread takes.
+SHARES = {"conv_forward": (16, 4), "conv_backward": (16, 2)}
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, doc_ids: Tensor | None, backend: str = "auto"
+) -> Tensor:
+    """silu(bias + Σ_j weight[:, j] x[t - taps + 1 + j]), over the tokens of t's own document.
+
+    x is [batch, length, channels], `weight` [channels, taps], and `doc_ids` int32 [batch, length].
+    """
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    if x.dim() != 3 or weight.dim() != 2 or not x.shape[2:] == weight.shape[:1] == bias.shape:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, weight, bias))
+        raise ValueError(f"causal_conv: the shapes of x, weight and bias do not fit together: {shapes}")
+    if doc_ids is not None and (doc_ids.shape != x.shape[:2] or doc_ids.dtype != torch.int32):
+        raise ValueError(f"causal_conv: doc_ids must be int32, of shape {tuple(x.shape[:2])}")
+    if cuda.select_backend(backend, x.device, x.dtype).backend == "torch":
+        return _reference(x, weight, bias, doc_ids)
+    return _forward(x, weight.float(), bias.float(), doc_ids)
+
+
+def _reference(x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None) -> Tensor:
+    continues = None if doc_ids is None else F.pad(doc_ids.diff() == 0, (1, 0))[..., None]
+    *earlier, current = weight.unbind(1)
+    total, shifted = torch.addcmul(bias, x, current), x
+    for tap in reversed(earlier):
+        shifted = F.pad(shifted, (0, 0, 1, -1))
+        if continues is not None:
+            shifted = shifted.where(continues, 0)
+        total = torch.addcmul(total, shifted, tap)
+    return F.silu(total).to(x.dtype)
+
+
+def _launch(
+    name: str, parameters: tuple[Tensor, Tensor, Tensor | None], *tensors: Tensor, sums: Any = ()
+) -> None:
+    """`tensors` are x and then the kernel's own rows."""
+    weight, bias, doc_ids = (None if p is None else p.contiguous() for p in parameters)
+    x, *others = tensors = tuple(rows.dense_channels(*tensors))
+    batch, length, channels = x.shape
+    run, widest_vector = SHARES[name]
+    macros = rows.macros(widest_vector, *tensors)
+    problem = cuda.words(*rows.fields(x), *map(cuda.address, (doc_ids, weight, bias)), *x.shape)
+    threads = batch * math.ceil(length / run) * channels // macros["VECTOR"]
+    kernel = nvrtc.load("m2rnn_conv.cu", name, x.device, TAPS=parameters[0].shape[1], RUN=run, **macros)
+    arguments = (cuda.words(*rows.fields(other)) for other in others)
+    kernel.launch((math.ceil(threads / THREADS),), THREADS, problem, *arguments, *sums)
+
+
+@torch.library.custom_op("hydralm::m2rnn_conv", mutates_args=())
+def _forward(x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None) -> Tensor:
+    y = x.new_empty(x.shape)
+    _launch("conv_forward", (weight, bias, doc_ids), x, y)
+    return y
+
+
+@torch.library.custom_op("hydralm::m2rnn_conv_backward", mutates_args=())
+def _backward(
+    grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """x's gradient, and as [taps + 1, channels] the weight's and the bias's."""
+    runs = len(x) * math.ceil(x.shape[1] / SHARES["conv_backward"][0])
+    grad_x, sums = x.new_empty(x.shape), weight.new_empty(runs, weight.shape[1] + 1, len(weight))
+    _launch("conv_backward", (weight, bias, doc_ids), x, grad_y, grad_x, sums=[sums])
+    return grad_x, sums.sum(0)
+
+
+@_forward.register_fake
+def _(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@_backward.register_fake
+def _(grad_y: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), weight.new_empty(weight.shape[1] + 1, len(weight))
+
+
+def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x, sums = _backward(grad_y, *ctx.saved_tensors)
+    return grad_x, sums[:-1].T, sums[-1], None
+
+
+_forward.register_autograd(
+    _differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)

@@ -1,0 +1,98 @@
+"""The layer's skip, gate and norm."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hydralm.kernels import nvrtc
+from hydralm.kernels.m2rnn import cuda, rows
+
+MAX_THREADS = 512
+# The tokens that a block takes, and the most channels that a thread moves at once.
+SHARES = {"gate_forward": (8, 8), "gate_backward": (16, 8)}
+
+
+def gated_norm(
+    y: Tensor, v: Tensor, gate: Tensor, skip: Tensor | None, weight: Tensor, eps: float, backend: str = "auto"
+) -> Tensor:
+    """rms((y + skip ⊙ v) ⊙ silu(gate)) ⊙ weight, for [batch, length, channels] and [channels] tensors."""
+    skip = torch.zeros_like(weight) if skip is None else skip
+    if not (y.dim() == 3 and y.shape == v.shape == gate.shape and y.shape[2:] == skip.shape == weight.shape):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (y, v, gate, skip, weight))
+        raise ValueError(
+            f"gated_norm: the shapes of y, v, gate, skip and weight do not fit together: {shapes}"
+        )
+    if not y.dtype == v.dtype == gate.dtype:
+        raise ValueError(
+            f"gated_norm: y, v and gate must have one dtype, not {y.dtype}, {v.dtype}, {gate.dtype}"
+        )
+    if cuda.select_backend(backend, y.device, y.dtype).backend == "cuda":
+        return _forward(y, v, gate, skip.float(), weight.float(), eps)
+    gated = torch.addcmul(y, skip, v) * F.silu(gate)
+    return F.rms_norm(gated, weight.shape, weight.to(gated.dtype), eps).to(y.dtype)
+
+
+def _launch(name: str, skip: Tensor, weight: Tensor, eps: float, *tensors: Tensor, sums: Any = ()) -> None:
+    """`tensors` are y, v and the gate, and then the kernel's own rows."""
+    skip, weight, tensors = skip.contiguous(), weight.contiguous(), tuple(rows.dense_channels(*tensors))
+    batch, length, channels = tensors[0].shape
+    run, widest_vector = SHARES[name]
+    macros = rows.macros(widest_vector, *tensors)
+    threads = min(32 * math.ceil(channels / macros["VECTOR"] / 32), MAX_THREADS)
+    problem = cuda.words(*rows.fields(*tensors[:3]), skip.data_ptr(), weight.data_ptr(), length)
+    kernel = nvrtc.load(
+        "m2rnn_gate.cu", name, skip.device, CHANNELS=channels, THREADS=threads, RUN=run, **macros
+    )
+    arguments = (cuda.words(*rows.fields(other)) for other in tensors[3:])
+    kernel.launch((batch * math.ceil(length / run),), threads, problem, eps, *arguments, *sums)
+
+
+@torch.library.custom_op("hydralm::m2rnn_gate", mutates_args=())
+def _forward(y: Tensor, v: Tensor, gate: Tensor, skip: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = y.new_empty(y.shape)
+    _launch("gate_forward", skip, weight, eps, y, v, gate, out)
+    return out
+
+
+@torch.library.custom_op("hydralm::m2rnn_gate_backward", mutates_args=())
+def _backward(
+    grad_out: Tensor, y: Tensor, v: Tensor, gate: Tensor, skip: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of y and the gate, and as [2, channels] those of `skip` and `weight`."""
+    runs = len(y) * math.ceil(y.shape[1] / SHARES["gate_backward"][0])
+    grad_y, grad_gate, sums = (
+        y.new_empty(y.shape),
+        y.new_empty(y.shape),
+        weight.new_empty(runs, 2, len(weight)),
+    )
+    _launch("gate_backward", skip, weight, eps, y, v, gate, grad_out, grad_y, grad_gate, sums=[sums])
+    return grad_y, grad_gate, sums.sum(0)
+
+
+@_forward.register_fake
+def _(y: Tensor, *_: Any) -> Tensor:
+    return y.new_empty(y.shape)
+
+
+@_backward.register_fake
+def _(grad_out: Tensor, y: Tensor, v: Tensor, gate: Tensor, skip: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return y.new_empty(y.shape), y.new_empty(y.shape), skip.new_empty(2, len(skip))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.eps = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    y, v, gate, skip, weight = ctx.saved_tensors
+    grad_y, grad_gate, sums = _backward(grad_out, y, v, gate, skip, weight, ctx.eps)
+    # Left to torch, which compiles it into the sum with v's gradient from the recurrence.
+    grad_v = (grad_y * skip).to(v.dtype)
+    return grad_y, grad_v, grad_gate, sums[0], sums[1], None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
