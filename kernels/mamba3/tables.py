@@ -187,7 +187,7 @@ def mamba3_rate_gradients(
 
         # The products are gradients of logarithms: `own` of γ_t's, the rest of γ_t + δ_{t+1}'s.
         gamma, entry = _entry_weights(rates, docs, at, t)
-        gamma_before, entry_before = _entry_weights(rates, docs, at, t - 1)
+        _, entry_before = _entry_weights(rates, docs, at, t - 1)
         before = first + tl.maximum(t - 1, 0)
         d_log_entry_before = tl.load(k_products + before) - tl.load(same_token + before)
         trap = _rate(rates, at, TRAP, t)
