@@ -20,13 +20,15 @@ from hydralm.model.streams import Junction
 with warnings.catch_warnings():
     # It reports that Transformer Engine and Apex are missing. We use neither.
     warnings.simplefilter("ignore")
+    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
     from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
     from megatron.core.transformer.transformer_config import TransformerConfig
 
-__all__ = ["MixerAdapter", "mixer_spec"]
+__all__ = ["MixerAdapter", "layer_spec"]
 
 
 @dataclass
@@ -47,6 +49,8 @@ class MixerAdapter(nn.Module):
         self, config: TransformerConfig, d_model: int, *, build: Callable[[int], nn.Module], **_: Any
     ) -> None:
         super().__init__()
+        if config.sequence_parallel or config.context_parallel_size > 1:
+            raise ValueError("a mixer needs whole sequences: turn sequence and context parallelism off")
         self.module = build(d_model)
 
     def forward(
@@ -64,9 +68,14 @@ class MixerAdapter(nn.Module):
         return self.module(x, doc_ids).transpose(0, 1), None
 
 
-def mixer_spec(build: Callable[[int], nn.Module]) -> ModuleSpec:
-    """A spec for `MambaLayerSubmodules(mixer=...)`; see `MixerAdapter`."""
-    return ModuleSpec(module=MixerAdapter, params={"build": build})
+def layer_spec(build: Callable[[int], nn.Module]) -> ModuleSpec:
+    """A stock `MambaLayer`, with Megatron's own norm and residual, around the module `build(hidden_size)`."""
+    slots = MambaLayerSubmodules(
+        norm=WrappedTorchNorm,
+        mixer=ModuleSpec(module=MixerAdapter, params={"build": build}),
+        mamba_bda=get_bias_dropout_add,
+    )
+    return ModuleSpec(module=MambaLayer, submodules=slots)
 
 
 class LayerOutput(NamedTuple):

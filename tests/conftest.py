@@ -32,6 +32,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    if config.getoption("dist", "no") == "load":
+        config.option.dist = "loadfile"  # the tests of a file share trained runs
+
+
 def pytest_generate_tests(metafunc):
     parametrize_vector_test(metafunc)
 

@@ -20,6 +20,7 @@ class Budget(NamedTuple):
 
 TINY_WIDTH = 128
 SMALL_WIDTH = 512
+BASE_WIDTH = 1024
 BUDGETS = {
     ("cpu", "tiny"): Budget(64, 8, 60, 2048, 4096),
     ("cpu", "small"): Budget(128, 4, 200, 1024, 8192),
@@ -70,8 +71,9 @@ def fill_defaults(config: RunConfig, device: torch.device, ranks: int = 1) -> Pl
     size = "tiny" if width <= TINY_WIDTH else "small" if width <= SMALL_WIDTH else "large"
     budget = BUDGETS[device.type, size]
     tokens_per_pass = budget.tokens_per_pass
-    if device.type == "cuda" and size == "large" and _memory_gib(config, device) < ROOMY_GIB:
-        tokens_per_pass = 4096
+    if device.type == "cuda" and size == "large":
+        roomy = _memory_gib(config, device) >= ROOMY_GIB
+        tokens_per_pass = tokens_per_pass * BASE_WIDTH // max(width, BASE_WIDTH) if roomy else 4096
 
     seq_len = _fill(train, "seq_len", budget.seq_len)
     if train.micro_batch_size == "auto":

@@ -25,7 +25,7 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(grad, *ctx.way_back), None, None, None
 
 
-def _exchange_counts(counts: Tensor, group: dist.ProcessGroup) -> Tensor:
+def exchange_counts(counts: Tensor, group: dist.ProcessGroup) -> Tensor:
     arriving = torch.empty_like(counts)
     dist.all_to_all_single(arriving, counts, group=group)
     return arriving
@@ -38,7 +38,7 @@ def dispatch(
     sorted_places, order = places.flatten().sort(stable=True)
     edges = torch.arange(group.size() * per_rank + 1, device=x.device)
     leaving = torch.searchsorted(sorted_places, edges).diff()
-    arriving = _exchange_counts(leaving, group)
+    arriving = exchange_counts(leaving, group)
     # The layer's one wait for the host: all-to-all takes its sizes as Python integers.
     sent, received = torch.stack([leaving, arriving]).view(2, -1, per_rank).sum(-1).tolist()
 

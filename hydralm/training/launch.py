@@ -5,16 +5,13 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-import torch
-
 from hydralm.config.defaults import pick_device
 from hydralm.config.schema import RunConfig
 from hydralm.console import console
 from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
-from hydralm.model.regions import compile_model, compiled_graphs, recompute_regions
-from hydralm.model.stack import HydraLM, meta_model
-from hydralm.parallel.sharding import materialise
+from hydralm.model.regions import compiled_graphs
+from hydralm.model.stack import meta_model
 from hydralm.parallel.world import World, join_world
 from hydralm.runs.checkpoint import Checkpoint, CheckpointWriter, latest_checkpoint, list_checkpoints
 from hydralm.runs.folder import RunFolder
@@ -26,7 +23,7 @@ from hydralm.training.setup import Setup, set_up
 from hydralm.training.signals import StopRequest
 from hydralm.training.summary import results_of
 from hydralm.training.tracking import Tracker
-from hydralm.training.trainer import Trainer
+from hydralm.training.trainer import Trainer, build_trainer
 from hydralm.training.validation import validate
 
 
@@ -86,7 +83,8 @@ def _run(setup: Setup, folder: RunFolder, world: World) -> dict[str, Any]:
     summary: dict[str, Any] = {"status": "failed"}
     try:
         with explaining_out_of_memory(config), StopRequest() as stop:
-            trainer = build_trainer(model, setup, world)
+            weights = setup.source.read_weights if setup.source else None
+            trainer = build_trainer(model, config, setup.plan, setup.layout, world, weights)
             _train(trainer, setup, folder, tracker, stop)
         stopped = {"status": "interrupted", "signal": stop.signal or signal.SIGTERM}
         summary |= stopped if trainer.steps_done < setup.plan.steps else {"status": "finished"}
@@ -111,27 +109,13 @@ def _run(setup: Setup, folder: RunFolder, world: World) -> dict[str, Any]:
     return summary
 
 
-def build_trainer(model: HydraLM, setup: Setup, world: World) -> Trainer:
-    config = setup.config
-    if world.device.type == "cuda":
-        total_gib = torch.cuda.get_device_properties(world.device).total_memory / 2**30
-        cap_gib = min(total_gib, config.train.memory_cap_gib or total_gib)
-        torch.cuda.set_per_process_memory_fraction(cap_gib / total_gib)
-        torch.cuda.reset_peak_memory_stats()
-    materialise(model, world, setup.layout, config.seed, setup.source and setup.source.read_weights)
-    compile_model(model, config.compile.mode, may_break=["moe"] if setup.layout.ep > 1 else [])
-    recompute_regions(model, config.train.recompute)
-    trainer = Trainer(model, config, setup.plan, world)
+def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest) -> None:
+    config, plan, world = setup.config, setup.plan, trainer.world
     if setup.checkpoint is not None:
         trainer.restore(setup.checkpoint)
         console.print(f"Resuming from {setup.checkpoint.path}.")
-    if config.compile.mode != "none" and trainer.steps_done < setup.plan.steps:
+    if config.compile.mode != "none" and trainer.steps_done < plan.steps:
         console.print("The first step compiles the model.")
-    return trainer
-
-
-def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest) -> None:
-    config, plan, world = setup.config, setup.plan, trainer.world
     if setup.source is not None:
         scores = validate(trainer.model, setup.validation_samples, plan.micro_batch_size, world)
         display.show_validation(0, scores)

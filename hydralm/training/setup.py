@@ -90,7 +90,7 @@ def _check_model(config: RunConfig, device: torch.device) -> None:
     fix = "would keep the experts random for ever; add init_from, or use model.moe.weights=mxfp4"
     require(not frozen or bool(config.init_from), "model.moe.weights", "mxfp4_frozen", fix)
     begins = config.model.moe.quantise_from_step
-    fix = f"needs MXFP4 weights, and model.moe.quantise_from_step={begins} starts without; use kernels.experts=auto"
+    fix = f"cannot run before model.moe.quantise_from_step={begins}; use kernels.experts=auto"
     require(config.kernels.experts != "cuda" or begins == 0, "kernels.experts", "cuda", fix)
     meta_model(config.model, config.kernels, device).kernel_choices(device)
     for op, backend in vars(config.kernels).items():  # the ops that this model does not use, too

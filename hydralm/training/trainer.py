@@ -7,9 +7,12 @@ from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
 from hydralm.data import Batch
 from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.router import Router
 from hydralm.model.stack import HydraLM, derived_seed
 from hydralm.model.streams import stream_health
+from hydralm.parallel.layout import Layout
+from hydralm.parallel.sharding import Weights, materialise
 from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.source import MODEL_PREFIX
@@ -90,3 +93,23 @@ class Trainer:
             bank.repack(quantise=self.steps_done >= begins)
         if self.steps_done == begins:
             self.accumulator.forget_graphs()  # they read the buffers of the phase before
+
+
+def build_trainer(
+    model: HydraLM,
+    config: RunConfig,
+    plan: Plan,
+    layout: Layout,
+    world: World,
+    weights: Weights | None = None,
+) -> Trainer:
+    """Give a meta model its weights, and apply sharding, compilation and recomputation from outside."""
+    if world.device.type == "cuda":
+        total_gib = torch.cuda.get_device_properties(world.device).total_memory / 2**30
+        cap_gib = min(total_gib, config.train.memory_cap_gib or total_gib)
+        torch.cuda.set_per_process_memory_fraction(cap_gib / total_gib)
+        torch.cuda.reset_peak_memory_stats()
+    materialise(model, world, layout, config.seed, weights)
+    compile_model(model, config.compile.mode, may_break=["moe"] if layout.ep > 1 else [])
+    recompute_regions(model, config.train.recompute)
+    return Trainer(model, config, plan, world)

@@ -1,6 +1,7 @@
 """Real gloo ranks on 127.0.0.1 train the model that one process trains."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -17,7 +18,7 @@ from hydralm.model.regions import compile_model
 from hydralm.model.router import Router
 from hydralm.model.settings import SettingError
 from hydralm.parallel.layout import plan_layout
-from hydralm.training import launch
+from hydralm.training import trainer
 from hydralm.training.trainer import Trainer
 from tests.support.runs import PROCESSES, column, saved_tensors
 
@@ -62,7 +63,7 @@ def run_rank(rank, ranks, runs, jobs, prepare):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     # Tracing is what parallelism can break. Generating C++ would only add minutes.
-    launch.compile_model = lambda *args, **kwargs: compile_model(*args, backend="aot_eager", **kwargs)
+    trainer.compile_model = lambda *args, **kwargs: compile_model(*args, backend="aot_eager", **kwargs)
     if prepare:
         prepare(rank)
     for port, job in jobs:
@@ -173,10 +174,10 @@ def test_a_rank_without_tokens_does_not_hang_and_late_ranks_share_one_folder(run
 def signal_rank_1(rank, number):
     step = Trainer.step
 
-    def interrupted(trainer, batch):
-        if rank == 1 and trainer.steps_done == 3:
+    def interrupted(self, batch):
+        if rank == 1 and self.steps_done == 3:
             os.kill(os.getpid(), number)
-        return step(trainer, batch)
+        return step(self, batch)
 
     Trainer.step = interrupted
 
@@ -212,3 +213,27 @@ def test_sizes_that_do_not_divide_are_refused(overrides, message):
     with pytest.raises(SettingError, match=message):
         plan_layout(config, 6)
         fill_defaults(config, torch.device("cpu"), 6)
+
+
+def train_under_nccl(port, runs, job):
+    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    runs.train(*job)
+
+
+@pytest.mark.gpu
+def test_the_sharded_path_under_nccl_matches_the_plain_one(runs, tmp_path):
+    overrides = [*COMMON, "device=cuda", "optim=muon", "model.pattern=MER"]
+    child = multiprocessing.get_context("spawn").Process(
+        target=train_under_nccl, args=(free_port(), runs, (tmp_path / "sharded", *overrides))
+    )
+    child.start()
+    runs.train(tmp_path / "plain", *overrides)
+    child.join(400)
+    assert child.exitcode == 0
+    runs.train(rewound(tmp_path / "sharded", tmp_path / "resumed"), *overrides)
+    for name in ("sharded", "resumed"):
+        for key, tolerance in (("loss", 1e-3), ("grad_norm", 2e-2)):  # bf16, with sums in another order
+            assert column(tmp_path / name, key) == pytest.approx(
+                column(tmp_path / "plain", key), rel=tolerance
+            )
