@@ -43,6 +43,10 @@ def parse(
 
 def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -> ValidationSamples:
     """All of the corpus that the overrides name, or else the text that the run was validated on."""
+    if source.run is not None and source.run.task.name:
+        raise UserError(
+            f"{source.path} learned a synthetic task and no text. Its summary.json has its scores."
+        )
     typed = typed_keys(overrides)
     fix = f"conflicts with {source.path}, which brings its own tokenizer"
     require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)

@@ -11,12 +11,15 @@ from hydralm.config.defaults import pick_device
 from hydralm.data import Tokenizer
 from hydralm.errors import UserError
 from hydralm.kernels import mxfp4
+from hydralm.kernels.backend import Choice
 from hydralm.model.config import KernelConfig, ModelConfig
 from hydralm.model.expert_bank import PROJECTIONS, ExpertBank
 from hydralm.model.linear import Linear
 from hydralm.model.megatron import mixer_of
+from hydralm.model.router import Router
 from hydralm.model.settings import require
-from hydralm.model.stack import HydraLM, meta_model
+from hydralm.model.stack import Embedding, Head, HydraLM, meta_model
+from hydralm.model.streams.junction import DynamicJunction, LearnedCollapse
 from hydralm.runs.source import open_source
 
 
@@ -60,8 +63,7 @@ def build_model(
         mode = "mxfp4_frozen" if device.type == "cuda" else "bf16"
         config = replace(config, moe=replace(config.moe, weights=mode))
     model = meta_model(config, kernels or KernelConfig(), device).requires_grad_(False).eval()
-    model.kernel_choices(device)
-    _round_matrices(model)
+    _round_matrices(model, model.kernel_choices(device))
     model.to_empty(device=device)
     _reset_unsaved_buffers(model)
     try:
@@ -90,11 +92,14 @@ def with_packed_experts(
     return packed
 
 
-def _round_matrices(model: HydraLM) -> None:
+def _round_matrices(model: HydraLM, choices: Mapping[str, Choice]) -> None:
     """Hold in the compute dtype the weights that each use would cast to it. No result changes."""
-    for module in (model.embedding, model.head, *model.modules_of(Linear), *model.modules_of(ExpertBank)):
-        for parameter in module.parameters(recurse=False):
-            parameter.data = parameter.data.to(model.dtype)
+    casting = [m for m in model.modules() if isinstance(m, Embedding | Head | Linear | Router | ExpertBank)]
+    matrices = [parameter for module in casting for parameter in module.parameters(recurse=False)]
+    if "mhc" in choices and choices["mhc"].backend != "torch":  # the fallback projects the streams in fp32
+        matrices += [m.fn for m in model.modules() if isinstance(m, DynamicJunction | LearnedCollapse)]
+    for matrix in matrices:
+        matrix.data = matrix.data.to(model.dtype)
 
 
 def _reset_unsaved_buffers(model: HydraLM) -> None:

@@ -2,25 +2,20 @@ import pytest
 
 import hydralm
 from hydralm.cli import main
-from tests.inference.support import ANIMALS, QUICK, train_run, write_corpus
+from tests.inference.support import ON_ANY_DEVICE
 
 
 @pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("corpus") / "animals.jsonl", ANIMALS)
-
-
-@pytest.fixture(scope="session")
-def run(tmp_path_factory, corpus):
+def run(tmp_path_factory, runs):
     folder = tmp_path_factory.mktemp("run")
-    train_run(folder, corpus, "model=hydra_tiny", "train.steps=20", *QUICK)
+    runs.train(folder, "train.steps=20", *ON_ANY_DEVICE)
     return folder
 
 
 @pytest.fixture(scope="session")
-def bf16_run(tmp_path_factory, corpus):
+def bf16_run(tmp_path_factory, runs):
     folder = tmp_path_factory.mktemp("bf16_run")
-    train_run(folder, corpus, "model=hydra_tiny", "train.steps=3", "model.moe.weights=bf16", *QUICK)
+    runs.train(folder, "train.steps=3", "model.moe.weights=bf16", *ON_ANY_DEVICE)
     return folder
 
 

@@ -1,13 +1,15 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
+from omegaconf import OmegaConf
 
 import hydralm
 from hydralm.inference import decoder
-from tests.inference.support import TOOLS, data_overrides, write_corpus
+from tests.inference.support import data_overrides, write_new_text
 from tests.support.numerics import DEVICE
 
 SEQ_LEN = 16
@@ -28,7 +30,7 @@ def test_without_a_corpus_it_gives_the_runs_validation_loss(command, run, piece,
 
 def test_a_named_corpus_is_scored_whole_and_by_position(command, export, tmp_path, monkeypatch):
     monkeypatch.setattr(decoder, "PIECE", 50)
-    corpus = write_corpus(tmp_path / "tools.jsonl", TOOLS, documents=5, most_sentences=12)
+    corpus = write_new_text(tmp_path / "tools.jsonl", documents=5, most_sentences=8)
     scores = json.loads(command("eval", export, *data_overrides(corpus), "device=cpu", "--json"))
 
     model, tokenizer = hydralm.load(export, "cpu")
@@ -49,14 +51,15 @@ def test_a_named_corpus_is_scored_whole_and_by_position(command, export, tmp_pat
 
 
 def test_the_table_says_where_the_text_runs_out(command, export, tmp_path):
-    (tmp_path / "one.txt").write_text("The cat sees a dog. " * 4)
+    (tmp_path / "one.txt").write_text("the cat sees a dog " * 5)
     lines = command("eval", export, *data_overrides(tmp_path / "one.txt")).splitlines()
     assert [line.split()[0] for line in lines[:4]] == ["tokens", "loss", "perplexity", "bits"]
     assert lines[-3].startswith("17-32") and lines[-3].endswith("past the training length")
     assert lines[-1].startswith("65-128") and lines[-1].endswith("no document is this long")
 
 
-def test_eval_tokens_limits_the_text(command, run, corpus):
+def test_eval_tokens_limits_the_text(command, run, runs):
+    corpus = runs.home / "corpus.jsonl"
     scores = json.loads(command("eval", run, *data_overrides(corpus), "eval.tokens=300", "--json"))
     assert 200 < scores["tokens"] <= 300
 
@@ -66,3 +69,9 @@ def test_mistakes_get_a_short_message(refusal, run, export):
     assert "brings its own tokenizer" in refusal("eval", run, "data.tokenizer=gpt2")
     assert "data.pth is not a setting" in refusal("eval", run, "data.pth=x")
     assert "train.steps has no effect" in refusal("eval", run, "train.steps=3")
+
+
+def test_a_run_on_a_synthetic_task_is_refused(refusal, run, tmp_path):
+    config = shutil.copytree(run, tmp_path / "task") / "config.yaml"
+    OmegaConf.save(OmegaConf.merge(OmegaConf.load(config), {"task": {"name": "recall"}}), config)
+    assert "synthetic task" in refusal("eval", config.parent)

@@ -13,7 +13,7 @@ from hydralm.model.registry import MIXERS
 from hydralm.model.stack import meta_model
 from hydralm.runs import export as export_format
 from hydralm.runs.source import open_source
-from tests.inference.support import QUICK, TOOLS, train_run, write_corpus
+from tests.inference.support import ON_ANY_DEVICE, write_new_text
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -65,19 +65,21 @@ def test_experts_are_stored_as_gpt_oss_stores_them(run, export):
     assert json.loads((export / "config.json").read_text())["format_version"] == 1
 
 
-def test_quantising_reports_the_change_in_loss(command, bf16_run, corpus, tmp_path):
+def test_quantising_reports_the_change_in_loss(command, bf16_run, runs, tmp_path):
     report = command("export", bf16_run, tmp_path / "small", "--quantise")
     before, after = map(float, re.search(r"from (\S+) to (\S+) \(", report).groups())
     assert before == pytest.approx(summary_of(bf16_run)["val_loss"], abs=2e-3) and after != before
-    summary = train_run(tmp_path / "next", corpus, f"init_from={tmp_path / 'small'}", "train.steps=1", *QUICK)
+    summary = runs.train(
+        tmp_path / "next", f"init_from={tmp_path / 'small'}", "train.steps=1", *ON_ANY_DEVICE
+    )
     assert after == pytest.approx(summary["initial_val_loss"], abs=2e-3 if DEVICE.type == "cuda" else 1e-4)
     assert open_source(tmp_path / "next").config.moe.weights == "mxfp4"
 
 
-def test_fine_tuning_an_export_with_frozen_experts(command, export, tmp_path):
-    text, tuned = write_corpus(tmp_path / "tools.jsonl", TOOLS, 30, 8), tmp_path / "tuned"
+def test_fine_tuning_an_export_with_frozen_experts(command, export, runs, tmp_path):
+    text, tuned = write_new_text(tmp_path / "tools.jsonl", 30, 8), tmp_path / "tuned"
     frozen = (f"init_from={export}", "model.moe.weights=mxfp4_frozen")
-    summary = train_run(tuned, text, *frozen, "train.steps=4", *QUICK)
+    summary = runs.train(tuned, f"data.path={text}", *frozen, "train.steps=4", *ON_ANY_DEVICE)
     assert summary["val_loss"] < summary["initial_val_loss"]
     command("export", tuned, tmp_path / "again")
     before, after = (load_file(path / "model.safetensors") for path in (export, tmp_path / "again"))
@@ -87,9 +89,9 @@ def test_fine_tuning_an_export_with_frozen_experts(command, export, tmp_path):
     assert hydralm.load(tuned)[1].fingerprint == hydralm.load(export)[1].fingerprint
 
 
-def test_init_from_an_export_refuses_another_architecture(export, corpus, tmp_path):
+def test_init_from_an_export_refuses_another_architecture(export, runs, tmp_path):
     with pytest.raises(hydralm.UserError, match=r"model\.width is 64 there, not 128"):
-        train_run(tmp_path, corpus, f"init_from={export}", "model.width=128")
+        runs.train(tmp_path, f"init_from={export}", "model.width=128")
 
 
 def test_loading_fills_a_mixers_unsaved_buffers_and_draws_nothing(export, monkeypatch):

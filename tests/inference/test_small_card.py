@@ -22,13 +22,15 @@ from hydralm.inference.loading import with_packed_experts
 from hydralm.kernels import hardware, nvrtc
 from hydralm.model.stack import meta_model
 from hydralm.runs.export import write_export
-from tests.inference.support import ANIMALS, TOOLS, data_overrides, train_run, write_corpus
+from tests.inference.support import TOOLS, data_overrides, write_new_text
+from tests.support.runs import Runs
 
 CAP_GIB = 10
 FINE_TUNING = (
     "model.moe.weights=mxfp4_frozen",
     f"train.memory_cap_gib={CAP_GIB}",
     "train.steps=30",
+    "train.seq_len=4096",
     "train.batch_size=1",
     "eval.tokens=8192",
 )
@@ -50,9 +52,9 @@ def test_a_small_card_fine_tunes_exports_and_generates(tmp_path):
     assert any(tool in (tmp_path / "sample.txt").read_text() for tool in TOOLS)
 
 
-def export_untrained(folder, model_overrides, device):
+def export_untrained(folder, preset, device):
     """Stands in for a model from a larger machine."""
-    config = load_config([*model_overrides, *data_overrides(write_corpus(folder / "old.jsonl", ANIMALS))])
+    config = load_config([preset, *data_overrides(folder / "corpus.jsonl")])
     tokenizer = prepare(config.data, config.model.vocab_size).tokenizer
     # So little text gives few tokens, and the head's memory counts: fill the vocabulary up.
     spec = json.loads(tokenizer.spec)
@@ -64,14 +66,16 @@ def export_untrained(folder, model_overrides, device):
     write_export(folder / "start", config.model, tokenizer, 4096, weights)
 
 
-def whole_job(folder, model_overrides, device):
-    export_untrained(folder, model_overrides, device)
-    text = write_corpus(folder / "new.jsonl", TOOLS, documents=600)
-    train_run(folder / "run", text, f"init_from={folder / 'start'}", *FINE_TUNING)
+def whole_job(folder, preset, device):
+    runs = Runs(folder)
+    export_untrained(folder, preset, device)
+    text = write_new_text(folder / "new.jsonl", documents=600, most_sentences=40)
+    inputs = (preset, f"init_from={folder / 'start'}", f"data.path={text}", f"device={device.type}")
+    runs.train(folder / "run", *inputs, *FINE_TUNING)
     main(["export", str(folder / "run"), str(folder / "tuned")])
     sampling = hydralm.Sampling(0.7, top_k=5, seed=0)
     samples = hydralm.generate(
-        *hydralm.load(folder / "tuned"), ["The", "The drill sees a"], max_tokens=48, sampling=sampling
+        *hydralm.load(folder / "tuned"), ["The", "The drill hits a"], max_tokens=48, sampling=sampling
     )
     (folder / "sample.txt").write_text("\n".join(samples))
 
@@ -85,4 +89,4 @@ if __name__ == "__main__":
         mock.patch.object(nvrtc, "_architecture_of", lambda device: architecture),
         mock.patch.object(hardware, "_describe", lambda device: hardware.RTX_3060),
     ):
-        whole_job(Path(sys.argv[1]), ["model=hydra_base"], gpu)
+        whole_job(Path(sys.argv[1]), "model=hydra_base", gpu)
