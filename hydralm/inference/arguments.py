@@ -47,6 +47,7 @@ def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -
         raise UserError(
             f"{source.path} learned a synthetic task and no text. Its summary.json has its scores."
         )
+    require(config.task.name is None, "task.name", config.task.name, "is scored only in training; name text")
     typed = typed_keys(overrides)
     fix = f"conflicts with {source.path}, which brings its own tokenizer"
     require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)

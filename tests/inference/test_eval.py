@@ -68,6 +68,7 @@ def test_mistakes_get_a_short_message(refusal, run, export):
     assert "names no corpus" in refusal("eval", export)
     assert "brings its own tokenizer" in refusal("eval", run, "data.tokenizer=gpt2")
     assert "data.pth is not a setting" in refusal("eval", run, "data.pth=x")
+    assert "scored only in training" in refusal("eval", run, "data=parity")
     assert "train.steps has no effect" in refusal("eval", run, "train.steps=3")
 
 
