@@ -1,0 +1,71 @@
+"""Compare every backend of a model's ops with plain PyTorch, on this device and at the model's shapes."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from hydralm.checking.cases import MicroBatch, cases_of
+from hydralm.checking.compare import OUTPUT, WIDER, Result, check_case
+from hydralm.config.defaults import fill_defaults, pick_device
+from hydralm.console import console
+from hydralm.errors import UserError
+from hydralm.planning.arguments import parse
+from hydralm.runs.files import to_json
+
+ROW = "{:<16}{:<9}{:<10}{:>8}{:>10} {:<11}{:>9}{:>10}  {}"
+HEADINGS = ("op", "backend", "result", "output", "gradient", "(worst)", "ms", "torch ms", "")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="hydralm check", description=__doc__)
+    parser.add_argument(
+        "--compiled", action="store_true", help="compile the torch backend, which takes a while"
+    )
+    options, config = parse(parser, arguments)
+    device = pick_device(config.device)
+    plan = fill_defaults(config, device)
+
+    # Megatron takes seconds to import: mistakes come first.
+    from hydralm.model.stack import meta_model
+    from hydralm.training.display import device_name
+
+    model = meta_model(config.model, config.kernels, device)
+    model.kernel_choices(device)  # refuses a named backend that cannot run, as train does
+    batch = MicroBatch(plan.micro_batch_size, plan.seq_len, device, model.dtype)
+    console.print(
+        f"{config.model.name} on {device_name(device)}: "
+        f"{batch.rows} × {batch.seq_len} tokens in {batch.dtype}.\n"
+        f"Errors are relative to the torch backend in {WIDER[batch.dtype]}. "
+        f"Its times are {'compiled' if options.compiled else 'without compilation'}.\n"
+    )
+    show = (lambda _: None) if options.json else (lambda line: print(line.rstrip(), flush=True))
+    show(ROW.format(*HEADINGS))
+    torch.manual_seed(config.seed)
+    results = []
+    try:
+        for case in cases_of(config.model, batch):
+            for result in check_case(case, batch, options.compiled):
+                show(_row(result))
+                results.append(result)
+    except torch.OutOfMemoryError:
+        raise UserError("The GPU is out of memory. Lower train.micro_batch_size or train.seq_len.") from None
+
+    wrong = [f"{result.case} ({result.backend})" for result in results if not result.passed]
+    if options.json:
+        sys.stdout.write(to_json({"passed": not wrong, "results": [r._asdict() for r in results]}, indent=2))
+    if wrong:
+        raise UserError(f"These did not match the reference: {', '.join(wrong)}.")
+
+
+def _row(result: Result) -> str:
+    def cell(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    gradients = {name: error for name, error in result.errors.items() if name != OUTPUT}
+    worst = max(gradients, key=gradients.__getitem__, default="")
+    errors = cell(result.errors.get(OUTPUT), ".1e"), cell(gradients.get(worst), ".1e"), worst and f"({worst})"
+    times = cell(result.ms, ",.3f"), cell(result.fallback_ms, ",.3f")
+    status = result.status if result.passed else result.status.upper()
+    return ROW.format(result.case, result.backend, status, *errors, *times, result.note)

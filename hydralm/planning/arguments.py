@@ -1,0 +1,30 @@
+"""What `plan` and `check` share: the overrides of `train`, and the model that it would build from them."""
+
+import argparse
+from collections.abc import Sequence
+
+from hydralm.config.overrides import load_config, typed_keys
+from hydralm.config.schema import RunConfig
+from hydralm.data.named_tokenizer import named_tokenizer
+from hydralm.runs.source import adopt_architecture, open_source
+from hydralm.tasks import Task
+
+
+def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[argparse.Namespace, RunConfig]:
+    """No corpus is read, so a tokenizer that is yet to be trained is taken to reach `model.vocab_size`."""
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_intermixed_args(arguments)
+    config = load_config(options.overrides)
+    if config.init_from:
+        source = open_source(config.init_from)
+        config = adopt_architecture(config, source.config, typed_keys(options.overrides))
+    if config.match.by != "none":
+        from hydralm.experiments.matching import matched  # Megatron takes seconds to import
+
+        config = matched(config, reference=None)
+    if config.task.name and not config.init_from:
+        config.model.vocab_size = Task(config.task, None).tokenizer.vocab_size
+    elif config.data.tokenizer and not config.init_from:
+        config.model.vocab_size = named_tokenizer(config.data.tokenizer, config.data.eod_token).vocab_size
+    return options, config

@@ -1,0 +1,80 @@
+"""A run on a named GPU, as the object that `hydralm plan --json` prints."""
+
+from typing import Any
+
+import torch
+
+from hydralm.config.defaults import fill_defaults
+from hydralm.config.schema import RunConfig
+from hydralm.model.costs import flops_per_token, size_of
+from hydralm.parallel.layout import plan_layout
+from hydralm.planning.cards import CARDS, Card
+from hydralm.planning.fitting import GIB
+from hydralm.planning.planner import Planner
+from hydralm.planning.speed import CALIBRATED_CARD
+from hydralm.planning.weights import Weights, state_of
+
+
+def estimate(config: RunConfig, gpu: str, ranks: int, link_gb_per_s: float | None = None) -> dict[str, Any]:
+    """Fills in `config`'s defaults as training on that GPU would. Memory and traffic are one rank's bytes."""
+    card = CARDS[gpu]._replace(link_gb_per_s=link_gb_per_s or CARDS[gpu].link_gb_per_s)
+    train = config.train
+    train.memory_cap_gib = min(train.memory_cap_gib or card.memory_gib, card.memory_gib)
+    capacity = int(train.memory_cap_gib * GIB)
+    automatic = train.micro_batch_size == "auto"
+    layout = plan_layout(config, ranks)
+    plan = fill_defaults(config, torch.device("cuda"), ranks)
+    planner = Planner(config, layout, config.kernels)
+    choices = planner.model.kernel_choices(torch.device("meta"))
+
+    def tokens_per_s(rows: int) -> float:
+        return plan.tokens_per_step / planner.step_seconds(rows, card)
+
+    largest, chosen = planner.largest_micro_batch(capacity), planner.automatic_micro_batch(capacity)
+    rows = max(chosen, 1) if automatic else plan.micro_batch_size
+    memory, sent = planner.memory(rows), planner.traffic(rows)
+    model_flops = flops_per_token(planner.model, plan.seq_len)
+    regions = _regions(planner, rows, card)
+    return {
+        "model": config.model.name,
+        "pattern": config.model.pattern,
+        **size_of(planner.model)._asdict(),
+        "flops_per_token": model_flops,
+        "traced_flops_per_token": sum(region["traced_flops_per_token"] for region in regions.values()),
+        "kernels": {op: choice.backend for op, choice in choices.items()},
+        "gpu": gpu,
+        "layout": layout._asdict(),
+        "steps": plan.steps,
+        "seq_len": plan.seq_len,
+        "batch_size": plan.batch_size,
+        "micro_batch_size": rows,
+        "regions": regions,
+        "memory": memory._asdict() | {"total": sum(memory)},
+        "capacity": capacity,
+        "fits": rows <= largest,
+        "largest_micro_batch": largest,
+        "auto": {"micro_batch_size": chosen, "tokens_per_s": tokens_per_s(chosen)} if chosen else None,
+        "tokens_per_s": tokens_per_s(rows),
+        "mfu": tokens_per_s(rows) * model_flops / (1e12 * card.tflops * ranks),
+        "speed_basis": "calibrated" if gpu == CALIBRATED_CARD and ranks == 1 else "datasheet",
+        "bytes_sent": sent._asdict() | {"total": sum(sent)},
+        "link_gb_per_s": card.link_gb_per_s,
+    }
+
+
+def _regions(planner: Planner, rows: int, card: Card) -> dict[str, dict[str, Any]]:
+    """Each figure is the first member's, times the members."""
+    model, costs, seconds = planner.model, planner.costs(rows), planner.region_seconds(rows, card)
+    kept = list(zip(planner.order, planner.one_pass(rows).kept, strict=True))
+    regions = {}
+    for name, members in planner.regions.items():
+        state = state_of(Weights.of(members[0], model.dtype), planner.layout, planner.config.optim.name)
+        each = {**size_of(model, members[0])._asdict(), **state._asdict()}
+        regions[name] = {
+            "members": len(members),
+            **{key: len(members) * value for key, value in each.items()},
+            "activations": sum(size for owner, size in kept if owner == name),
+            "traced_flops_per_token": len(members) * costs[name].flops // (rows * planner.seq_len),
+            "seconds_per_pass": seconds[name],
+        }
+    return regions

@@ -1,0 +1,39 @@
+"""`train.micro_batch_size=auto`."""
+
+import os
+
+import torch
+
+from hydralm.config.schema import RunConfig
+from hydralm.errors import UserError
+from hydralm.model.config import KernelConfig
+from hydralm.model.stack import meta_model
+from hydralm.parallel.layout import Layout
+from hydralm.planning.planner import USABLE_SHARE, Planner
+
+GIB = 2**30
+
+
+def fitting_micro_batch(config: RunConfig, layout: Layout, device: torch.device) -> int:
+    """The largest micro-batch that divides a rank's share of the batch, and that is planned to fit `device`.
+
+    `config` has its other defaults filled in.
+    """
+    model = meta_model(config.model, config.kernels, device)
+    backends = {op: choice.backend for op, choice in model.kernel_choices(device).items()}
+    planner = Planner(config, layout, KernelConfig(**backends), model.dtype, on_gpu=device.type == "cuda")
+    capacity = min(_available_bytes(device, layout), (config.train.memory_cap_gib or float("inf")) * GIB)
+    if rows := planner.automatic_micro_batch(capacity):
+        return rows
+    raise UserError(
+        f"train.micro_batch_size=auto finds that one sequence needs {sum(planner.memory(1)) / GIB:.1f} GiB, "
+        f"more than {USABLE_SHARE:.0%} of the {capacity / GIB:.1f} GiB available. `hydralm plan` shows where "
+        "it goes. Try train.recompute, a shorter train.seq_len, more ranks or a smaller model."
+    )
+
+
+def _available_bytes(device: torch.device, layout: Layout) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    # Half of the host's memory, between ranks that may all be on it.
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 // layout.ranks

@@ -1,0 +1,126 @@
+"""`hydralm check` passes sound backends and catches broken ones."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from hydralm.checking import compare
+from hydralm.checking.cases import Case, MicroBatch, cases_of
+from hydralm.checking.compare import check_case
+from hydralm.cli import main
+from hydralm.commands import check
+from hydralm.kernels.backend import BackendError
+from hydralm.model.stack import HydraLM
+from tests.planning.support import Watch, meta_pass
+from tests.support.models import tiny_config
+from tests.support.numerics import DEVICE
+
+BATCH = MicroBatch(3, 8, DEVICE, torch.float32)
+SMALL = ["model=hydra_tiny", "train.seq_len=12", "train.micro_batch_size=2"]
+
+
+def broken(fault):
+    """A product whose backend `gpu` passes its result through `fault`."""
+
+    def run(tensors, backend):
+        product = tensors["x"] @ tensors["weight"]
+        return fault(product) if backend == "gpu" else product
+
+    weights = {"weight": BATCH.weight(4, 5, std=1.0)}
+    return Case("product", ("gpu",), run, {"x": BATCH.activation(4)}, weights, BATCH.noise(5))
+
+
+def raising(error):
+    def fault(_):
+        raise error
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "note"),
+    [
+        (lambda y: y, "ok", ""),
+        (lambda y: y + 1e-3, "mismatch", "output exceeds 0.0001"),
+        (lambda y: y + 1e-3 * (y - y.detach()), "mismatch", "x exceeds 0.0001, weight exceeds 0.0001"),
+        (lambda y: y + torch.nan, "mismatch", "output exceeds 0.0001"),
+        (raising(RuntimeError("illegal address\nat line 3")), "failed", "RuntimeError: illegal address"),
+        (raising(BackendError("needs a GPU. Use torch.")), "skipped", "needs a GPU"),
+    ],
+)
+def test_a_backend_is_judged_by_its_output_and_every_gradient(fault, status, note):
+    fallback, result = check_case(broken(fault), BATCH)
+    assert fallback.status == "ok"
+    assert (result.status, result.note) == (status, note)
+    assert result.fallback_ms == (fallback.ms if result.errors else None)
+
+
+def test_a_reference_taken_a_row_at_a_time_is_the_same(monkeypatch):
+    monkeypatch.setattr(compare, "REFERENCE_TOKENS", BATCH.seq_len)
+    (loss,) = cases_of(tiny_config("model.pattern=-", "model.streams.kind=none").model, BATCH)
+    for case in (loss, broken(None)):
+        (result,) = check_case(dataclasses.replace(case, gpu_backends=()), BATCH)
+        assert 0 < max(result.errors.values()) < 1e-5
+
+
+@pytest.mark.parametrize("streams", ["static", "dynamic"])
+def test_every_custom_op_that_training_runs_is_in_some_case(streams):
+    config = tiny_config(f"model.streams.kind={streams}")
+    with torch.device("meta"):
+        model = HydraLM(config.model, config.kernels, torch.bfloat16)
+    with Watch() as training:
+        meta_pass(model, 2).backward()
+    with Watch() as checking:
+        for case in cases_of(config.model, MicroBatch(2, 8, torch.device("meta"), torch.bfloat16)):
+            if case.d_output is not None and case.name != "attention":
+                case.run({**case.rows, **case.weights}, case.gpu_backends[0]).backward(case.d_output)
+    ours = {op for op in training.ops if op.namespace == "hydralm"}
+    assert len(ours) > 8 and ours <= checking.ops
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """Untimed and, without a GPU, on the torch backend alone: the interpreter would take minutes."""
+    monkeypatch.setattr(compare, "milliseconds", lambda *_: 1.0)
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr("hydralm.kernels.backend._interpreting", lambda: False)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        [
+            "model.streams.kind=dynamic",
+            "model.norm=layernorm",
+            "model.mamba.rank=1",
+            "model.moe.weights=bf16",
+        ],
+        ["model.streams.n=1", "model.mamba.output_norm=true", "model.moe.weights=mxfp4_frozen"],
+    ],
+)
+def test_every_op_of_a_model_passes(overrides, briefly, capsys):
+    main(["check", *SMALL, *overrides, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["passed"]
+    checked = {result["case"] for result in report["results"] if result["status"] == "ok"}
+    assert {"mhc", "mamba3", "m2rnn", "attention", "experts", "loss"} <= checked
+    assert all(result["note"] for result in report["results"] if result["status"] == "skipped")
+
+
+def test_a_mismatch_is_shown_and_fails_the_command(briefly, monkeypatch, capsys):
+    monkeypatch.setattr(check, "cases_of", lambda *_: [broken(lambda y: 1.5 * y), broken(lambda y: y)])
+    with pytest.raises(SystemExit) as stop:
+        main(["check", *SMALL])
+    shown = capsys.readouterr()
+    assert stop.value.code == 1
+    assert [line.split()[2] for line in shown.out.splitlines()[1:]] == ["ok", "MISMATCH", "ok", "ok"]
+    assert "did not match the reference: product (gpu)." in shown.err
+
+
+def test_a_named_backend_that_cannot_run_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", *SMALL, "device=cpu", "kernels.m2rnn=cuda"])
+    assert "kernels.m2rnn=cuda needs a CUDA GPU" in capsys.readouterr().err

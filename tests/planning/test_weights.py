@@ -1,0 +1,120 @@
+"""The bytes that a plan says a rank holds and sends, against a real trainer in a fake process group."""
+
+import collections
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.regions import recompute_regions
+from hydralm.model.stack import meta_model
+from hydralm.parallel.layout import plan_layout
+from hydralm.parallel.sharding import materialise
+from hydralm.parallel.tensors import local
+from hydralm.parallel.world import World, join_world
+from hydralm.planning.weights import Weights, state_of, traffic_of
+from hydralm.training.trainer import Trainer
+from tests.planning.support import SEQ_LEN, filled_config
+from tests.support.models import random_batch
+
+CPU = torch.device("cpu")
+
+
+@contextmanager
+def world_of(ranks):
+    if ranks == 1:
+        yield World(CPU)
+        return
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    with join_world(CPU) as world:
+        yield world
+
+
+class Wire(TorchDispatchMode):
+    """Adds up what ring collectives would send. Every rank is taken to route as this one does."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = collections.Counter()
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        if DTensor in types:
+            return NotImplemented
+        result, name = op(*arguments, **options or {}), op.__name__.replace("_", "")
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+        if op.namespace == "_c10d_functional" and "allgather" in name:
+            self.sent["allgather"] += result.nbytes - tensors[0].nbytes
+        elif op.namespace == "c10d":
+            group = next(leaf for leaf in arguments if isinstance(leaf, torch.ScriptObject))
+            ranks, size = dist.ProcessGroup.unbox(group).size(), sum(tensor.nbytes for tensor in tensors)
+            # A gather or a scatter is given a shard and the whole, and an all-to-all two wholes.
+            shares = {"allgather": 1 / (ranks + 1), "reducescatter": 1 / (ranks + 1)}
+            shares |= {"allreduce": 2 / ranks, "alltoall": 1 / (2 * ranks)}
+            (kind,) = (kind for kind in shares if kind in name)
+            self.sent[kind] += (ranks - 1) * shares[kind] * size
+            if kind == "alltoall":
+                tensors[0].copy_(tensors[1])
+        return result
+
+
+def trainer_for(config, plan, world):
+    model = meta_model(config.model, config.kernels, CPU)
+    weights = Weights.of(model, torch.float32)
+    materialise(model, world, plan_layout(config, world.size), config.seed)
+    recompute_regions(model, config.train.recompute)
+    return Trainer(model, config, plan, world), weights
+
+
+def bytes_of(tensors):
+    return sum(local(tensor).nbytes for tensor in tensors)
+
+
+@pytest.mark.parametrize("overrides", [[], ["optim=muon"], ["model.moe.weights=mxfp4_frozen"]])
+def test_one_rank_holds_what_the_plan_says(overrides):
+    config, plan = filled_config(*overrides)
+    trainer, weights = trainer_for(config, plan, World(CPU))
+    parameters = list(trainer.model.parameters())
+    packed = [buffer for bank in trainer.model.modules_of(ExpertBank) for buffer in bank.buffers()]
+    moments = [tensor for name, tensor in trainer.optimizer.state().items() if not name.endswith(".step")]
+    held = bytes_of(parameters + packed), bytes_of(p.grad for p in parameters), bytes_of(moments)
+    assert state_of(weights, plan_layout(config, 1), config.optim.name) == held
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["parallel.shard=1"],
+        ["parallel.shard=all", "optim=muon"],
+        ["parallel.shard=4", "parallel.ep=2", "train.recompute=[moe]"],
+        ["parallel.shard=all", "parallel.ep=4", "model.moe.weights=mxfp4_frozen"],
+    ],
+)
+def test_one_of_eight_ranks_holds_and_sends_what_the_plan_says(overrides):
+    sizes = ["model.pattern=E-E", "model.moe.experts=8", "model.streams.kind=none"]
+    config, plan = filled_config(
+        *sizes, "train.batch_size=24", "train.micro_batch_size=1", *overrides, ranks=8
+    )
+    layout = plan_layout(config, 8)
+    with world_of(8) as world:
+        trainer, weights = trainer_for(config, plan, world)
+        gradients = bytes_of(parameter.grad for parameter in trainer.model.parameters())
+        with Wire() as wire:
+            trainer.step(random_batch(3, SEQ_LEN, device=CPU))
+
+    assert state_of(weights, layout, config.optim.name).gradients == gradients
+    slot_bytes = 2 * 3 * SEQ_LEN * config.model.moe.top_k * config.model.width * 4
+    sent = traffic_of(weights, layout, config, 3, slot_bytes)
+    planned = {
+        "allgather": sent.dense_weights + sent.expert_weights + sent.muon_updates,
+        "reduced": sent.dense_gradients + sent.expert_gradients,
+        "alltoall": sent.tokens,
+    }
+    wire.sent["reduced"] = wire.sent["reducescatter"] + wire.sent["allreduce"]
+    # The plan leaves out the step's few totals, and the counts that go ahead of the tokens.
+    assert planned == pytest.approx({kind: wire.sent[kind] for kind in planned}, rel=0.002)
