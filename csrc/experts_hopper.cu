@@ -16,7 +16,6 @@
 enum { LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD };
 
 constexpr int TILE_ROWS = 128, WARPGROUP = 128;
-using bf16 = unsigned short;
 
 // What a warp needs to know of a tile's rows in order to write them.
 struct alignas(8) Routes {
@@ -30,14 +29,6 @@ struct Ring {
     Routes routes[PANEL_SLABS];
     Barrier full[STAGES], empty[STAGES], head_start;
     int starts[EXPERTS + 1];
-};
-
-struct Cursor {
-    int stage = 0, parity = 0;
-
-    __device__ void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
 };
 
 // This block's tiles, in order. Neighbouring blocks take the same rows, and so find them in L2.
@@ -72,7 +63,7 @@ struct Tensors {
 
 __device__ inline void produce(Ring& ring, const Tensors& tensors) {
     const int piece = threadIdx.x % 8, offset = threadIdx.x / 8;
-    Cursor cursor;
+    Cursor<STAGES> cursor;
     for (Tile tile; tile.next(ring.starts);) {
         const uint4* sources[8];
 #pragma unroll
@@ -85,7 +76,10 @@ __device__ inline void produce(Ring& ring, const Tensors& tensors) {
 #pragma unroll 1
         for (int across = 0; across < PANELS_ACROSS; ++across, cursor.advance()) {
             ring.empty[cursor.stage].wait(cursor.parity ^ 1);
-            if (threadIdx.x == 0) ring.full[cursor.stage].arrive_with_copy(&ring.panels[cursor.stage], panels + across);
+            if (threadIdx.x == 0) {
+                ring.full[cursor.stage].arrive_expecting(sizeof(Panel));
+                ring.full[cursor.stage].copy(&ring.panels[cursor.stage], panels + across, sizeof(Panel));
+            }
 #pragma unroll
             for (int i = 0; i < 8; ++i)
                 copy_16_bytes(&ring.rows[cursor.stage][16 * i + offset][piece ^ offset % 8], sources[i] + 8 * across);
@@ -220,7 +214,7 @@ __device__ inline void write_swiglu_gradients(const Result& result, const Tensor
 __device__ inline void consume(Ring& ring, const Tensors& tensors) {
     const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0);
     const bool leads = warp < 4;
-    Cursor cursor;
+    Cursor<STAGES> cursor;
     Routes& routes = ring.routes[warp];
     float sums[2][64] = {};
     for (Tile tile; tile.next(ring.starts);) {

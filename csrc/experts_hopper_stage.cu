@@ -11,7 +11,9 @@ __device__ inline unsigned to_bf16(unsigned scale) { return scale << 7 | (scale 
 
 extern "C" __global__ void __launch_bounds__(256) stage(const uint4* blocks, const unsigned char* scale_bytes, Panel* panels) {
     __shared__ uint4 codes[ROWS][BLOCKS + 1];
-    __shared__ unsigned short scales[BLOCKS][ROWS];
+    // A warp reads every fourth output at once. Stored side by side, they fall in different banks.
+    const auto slot_of = [](int row) { return TRANSPOSED ? row : row % 4 * (ROWS / 4) + row / 4; };
+    __shared__ unsigned short scales[BLOCKS][ROWS + 2];
     const int across = blockIdx.x, down = blockIdx.y;
     const long long expert = blockIdx.z;
 #pragma unroll
@@ -20,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(256) stage(const uint4* blocks, con
         const int block = (TRANSPOSED ? down : across) * BLOCKS + i % BLOCKS;
         const bool inside = (TRANSPOSED ? 32 * block : row) < OUTPUTS;
         const long long place = expert * (OUTPUTS / 32) * INPUTS + static_cast<long long>(row) * STORED_ROW_BLOCKS + block;
-        codes[i / BLOCKS][i % BLOCKS] = inside ? blocks[place] : uint4{};
+        codes[slot_of(i / BLOCKS)][i % BLOCKS] = inside ? blocks[place] : uint4{};
         scales[i % BLOCKS][i / BLOCKS] = inside ? to_bf16(scale_bytes[place]) : 0;
     }
     __syncthreads();
@@ -34,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(256) stage(const uint4* blocks, con
             words[w] = four(8 * w + 2 * t) | static_cast<unsigned>(four(8 * w + 2 * t + 1)) << 16;
         } else {
             const auto word = [&](int q) {
-                const uint4 block = codes[SLAB_OUTPUTS * warp + 4 * g + q][w / 4];
+                const uint4 block = codes[slot_of(SLAB_OUTPUTS * warp + 4 * g + q)][w / 4];
                 return w % 4 == 0 ? block.x : w % 4 == 1 ? block.y : w % 4 == 2 ? block.z : block.w;
             };
             // Byte t of outputs 0, 2, 1 and 3. Then the odd nibbles below swap with the even ones above.

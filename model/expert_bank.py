@@ -124,8 +124,6 @@ class ExpertBank(nn.Module):
                 operands.append(ExpertWeights(values, master=master))
         return operands
 
-    _operands = operands
-
     def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
         return {"experts": select_backend(self.backend, device, dtype, *self.operands(dtype))}
 
@@ -148,7 +146,7 @@ class ExpertBank(nn.Module):
 
     @property
     def _device(self) -> torch.device:
-        return (self._packed("down_proj").blocks if self.frozen else self.down_proj).device
+        return getattr(self, "down_proj_blocks" if self.frozen else "down_proj").device
 
     @property
     def _prepacked(self) -> bool:

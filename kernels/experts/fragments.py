@@ -10,7 +10,6 @@ from hydralm.kernels.experts.weights import STEP_INPUTS, STEP_OUTPUTS, ExpertWei
 
 MOST_EXPERTS = 8192  # the schedule counts in shared memory
 TUNE = {"TILES": 2, "WARPS": 8, "DEPTH": 2}
-OVERLAP: dict[str, bool] = {}
 
 
 def obstacle(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> str:
@@ -80,12 +79,12 @@ class LinearStep(NamedTuple):
         macros = self.macros
         grid = (len(groups) * (self.shape[1] // (macros["TILES"] * STEP_OUTPUTS)),)
         kernel = nvrtc.load("experts_linear.cu", "linear", x.device, **macros)
-        kernel.launch(grid, 32 * macros["WARPS"], x, fragments, groups, gates, out, **OVERLAP)
+        kernel.launch(grid, 32 * macros["WARPS"], x, fragments, groups, gates, out, overlap=True)
 
     def sum_slots(self, rows: Tensor, top_k: int, out: Tensor) -> None:
         threads = 256
         kernel = nvrtc.load("experts_linear.cu", "sum_slots", out.device, **self.macros)
-        kernel.launch((len(out), -(-self.shape[1] // threads)), threads, rows, top_k, out, **OVERLAP)
+        kernel.launch((len(out), -(-self.shape[1] // threads)), threads, rows, top_k, out, overlap=True)
 
 
 def _fragments_of(weights: ExpertWeights) -> Tensor:

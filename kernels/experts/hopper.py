@@ -1,6 +1,5 @@
 """The cuda backend for many tokens on Hopper: `grouped`'s three products, from csrc/experts_hopper.cu."""
 
-import functools
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +14,8 @@ if TYPE_CHECKING:
 
 LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD = range(3)
 SLAB_OUTPUTS, PANEL_OUTPUTS, PANEL_INPUTS, PANEL_BYTES = 32, 256, 64, 9216
-MOST_EXPERTS = 4096  # a block keeps each one's first row in shared memory
+MOST_EXPERTS = 1024  # a block ranks them in shared memory
+CLUSTER = 2
 TUNE = {"STAGES": 8, "LAG": 3, "PENDING": 2, "PREFETCH": 1, "AHEAD": 8}
 
 
@@ -23,11 +23,6 @@ def takes(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights
     """On top of what the cuda backend needs anywhere. The outputs are the summed axis of the gradient."""
     on_grid = all(w.packed and w.shape[1] % PANEL_INPUTS == 0 and w.shape[0] <= MOST_EXPERTS for w in weights)
     return on_grid and dtype == torch.bfloat16 and gpu_of(device).capability == (9, 0)
-
-
-@functools.cache
-def _load(source: str, name: str, device: torch.device, **macros: int) -> nvrtc.Kernel:
-    return nvrtc.Kernel(nvrtc.cached_cubin(source, "sm_90a", **macros), name, device)
 
 
 def _shape_macros(weights: ExpertWeights, transposed: bool) -> dict[str, int]:
@@ -40,7 +35,7 @@ def stage(weights: ExpertWeights, transposed: bool) -> Tensor:
     macros = _shape_macros(weights, transposed)
     grid = (macros["INPUTS"] // PANEL_INPUTS, -(-macros["OUTPUTS"] // PANEL_OUTPUTS), weights.shape[0])
     panels = weights.values.new_empty(*grid[::-1], PANEL_BYTES)
-    kernel = _load("experts_hopper_stage.cu", "stage", panels.device, **macros)
+    kernel = nvrtc.load("experts_hopper_stage.cu", "stage", panels.device, **macros)
     kernel.launch(grid, 256, weights.values, weights.scales, panels)
     return panels
 
@@ -55,7 +50,7 @@ def _multiply(
     results: tuple[Tensor | None, Tensor, Tensor | None],
 ) -> None:
     macros = {"EXPERTS": weights.shape[0], "SLOTS_A_ROW": slots_a_row, "EPILOGUE": epilogue, **TUNE}
-    kernel = _load(
+    kernel = nvrtc.load(
         "experts_hopper.cu", "grouped_product", x.device, **macros, **_shape_macros(weights, transposed)
     )
     gpu = gpu_of(x.device)
@@ -97,3 +92,21 @@ def swiglu_gradients(
     terms = both.new_zeros(len(grad_y), top_k, down.shape[2] // SLAB_OUTPUTS, dtype=torch.float32)
     _multiply(SWIGLU_BACKWARD, grad_y, segments, down, top_k, True, (both, grad_both, terms))
     return grad_both, terms.sum(-1)
+
+
+def weight_gradient(
+    left: Tensor, right: Tensor, segments: "Segments", top_k: int, gather_left: bool
+) -> Tensor:
+    experts = len(segments.starts) - 1
+    out = left.new_empty(experts, left.shape[1], right.shape[1], dtype=torch.float32)
+    gathered, rows = (left, right) if gather_left else (right, left)
+    cluster = 1 if gathered.shape[1] % 256 else CLUSTER
+    macros = {"GATHERED": gathered.shape[1], "SORTED": rows.shape[1], "GATHER_LEFT": gather_left}
+    macros |= {"EXPERTS": experts, "TOP_K": top_k, "CLUSTER": cluster}
+    kernel = nvrtc.load("experts_hopper_gradient.cu", "weight_gradient", out.device, **macros)
+    gpu = gpu_of(out.device)
+    arguments = (kernel.tensor_map(rows, box_rows=64), gathered, segments.order, segments.starts, out)
+    kernel.launch(
+        (gpu.multiprocessors // cluster * cluster,), 384, *arguments, shared_memory=gpu.shared_memory
+    )
+    return out

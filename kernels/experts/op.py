@@ -135,7 +135,7 @@ def expert_linear(
 
 
 def prepack(weights: ExpertWeights) -> ExpertWeights:
-    """`weights` with `fragments`, which the kernel for few tokens reads. Existing ones are refreshed in place.
+    """`weights` with `fragments`, which the kernel for few tokens reads. Any it has are refreshed in place.
 
     Without them that kernel prepacks on every call, and `auto` does not choose it.
     """

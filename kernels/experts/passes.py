@@ -61,10 +61,10 @@ def gradients(
     )
     if not train_weights:
         return [grad_x, grad_gates]
-    grad_gate_up = grouped.weight_gradient(grad_both, x, segments, top_k, gather_left=False)
+    grad_gate_up = PRODUCTS[backend].weight_gradient(grad_both, x, segments, top_k, gather_left=False)
     return [
         grad_x,
         grad_gates,
         grad_gate_up,
-        grouped.weight_gradient(grad_y, hidden, segments, top_k, gather_left=True),
+        PRODUCTS[backend].weight_gradient(grad_y, hidden, segments, top_k, gather_left=True),
     ]

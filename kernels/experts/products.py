@@ -71,7 +71,7 @@ def _product(
 
 @triton.jit
 def _part(product: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    """One of PARTS equal runs of a product's rows, as [rows, outputs]. A run at a time needs fewer registers."""
+    """One of PARTS runs of a product's rows, as [rows, outputs]. A run at a time takes fewer registers."""
     if PARTS == 1:
         part = tl.trans(product)
     else:

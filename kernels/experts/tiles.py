@@ -50,7 +50,7 @@ AMPERE = Tiles(
 )
 FEW_ROWS = Tiles(*[Tile(32, 64, 128, 4, 4)] * 4)
 # fp32 has no tensor cores to feed. It is for checking.
-FLOAT32 = Tiles(*[Tile(32, 64, 32, 4, 2)] * 4)
+FLOAT32 = Tiles(*[Tile(32, 64, 64, 8, 2)] * 4)
 
 
 def tiles_for(x: Tensor, packed: bool, rows_an_expert: int) -> Tiles:

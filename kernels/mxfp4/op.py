@@ -24,7 +24,8 @@ def quantise(
     grid = (*values.shape[:-1], values.shape[-1] // BLOCK)
     if out.scales.shape != grid or out.scales.device != values.device:
         raise ValueError(
-            f"out needs scales {grid} on {values.device}, not {tuple(out.scales.shape)} on {out.scales.device}"
+            f"out needs scales {grid} on {values.device}, "
+            f"not {tuple(out.scales.shape)} on {out.scales.device}"
         )
     if not (out.blocks.is_contiguous() and out.scales.is_contiguous()):
         raise ValueError("out must be contiguous")

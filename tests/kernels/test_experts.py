@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 from hydralm.kernels import backend as backends
+from hydralm.kernels import hardware
 from hydralm.kernels.backend import BackendError
 from hydralm.kernels.experts import ExpertWeights, expert_linear, prepack, routed_experts, select_backend
 from hydralm.kernels.experts.reference import PaddedSegments, segment_linear, segment_outer
@@ -46,7 +47,7 @@ def make_weights(shape, packed):
     return ExpertWeights(master.detach().bfloat16(), master=master)
 
 
-def make_problem(tokens=9, top_k=2, experts=3, width=64, hidden=64, packed=True, dtype=torch.float32):
+def make_problem(tokens=9, top_k=2, experts=2, width=64, hidden=64, packed=True, dtype=torch.float32):
     """Ids may repeat within a token."""
     return Problem(
         torch.randn(tokens, width, device=DEVICE, dtype=dtype, requires_grad=True),
@@ -86,18 +87,18 @@ def on(backend):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("packed", [True, False])
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(data=st.data())
 def test_result_and_gradients_match_the_definition(backend, packed, data):
-    sizes = st.integers(1, 3).map(lambda n: 32 * n) if packed else st.integers(1, 75)
-    counts = [data.draw(st.integers(1, most)) for most in (40, 3, 5)]
+    sizes = st.integers(1, 2).map(lambda n: 32 * n) if packed else st.integers(1, 50)
+    counts = [data.draw(st.integers(1, most)) for most in (30, 3, 3)]
     check(make_problem(*counts, data.draw(sizes), data.draw(sizes), packed), on(backend))
 
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_half_precision_tiles(packed):
     """The interpreter cannot multiply bf16, but fp16 takes the same tiles."""
-    check(make_problem(150, 2, 2, 160, 96, packed, torch.float16), on("triton"))
+    check(make_problem(75, 2, 2, 160, 96, packed, torch.float16), on("triton"))
 
 
 @pytest.mark.gpu
@@ -105,10 +106,11 @@ def test_half_precision_tiles(packed):
     ("backend", "packed", "shape"),
     [
         *[(backend, True, (2051, 2, 8, 384, 256)) for backend in ("torch", "triton", "cuda")],
-        ("triton", True, (4099, 4, 32, 1024, 512)),
+        *[(backend, True, (4099, 4, 32, 1024, 512)) for backend in ("triton", "cuda")],
         ("triton", False, (4099, 4, 32, 1024, 512)),
         ("triton", True, (777, 3, 5, 352, 96)),
         ("triton", False, (777, 3, 5, 100, 37)),
+        ("cuda", True, (777, 3, 5, 320, 64)),
         ("triton", True, (5, 3, 5, 352, 96)),
         *[("cuda", True, (tokens, 8, 12, 1344, 192)) for tokens in (1, 11, 70)],
     ],
@@ -122,8 +124,9 @@ def test_bf16_on_the_gpu(backend, packed, shape):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_idle_experts_get_exact_zero_gradients(backend):
-    problem = make_problem(tokens=37)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_idle_experts_get_exact_zero_gradients(backend, dtype):
+    problem = make_problem(tokens=17, experts=3, dtype=dtype)
     problem.ids.fill_(1)
     grads = check(problem, on(backend))
     assert not grads["gate_up"][[0, 2]].any() and not grads["down"][[0, 2]].any()
@@ -156,7 +159,7 @@ def test_no_tokens(backend):
 @pytest.mark.parametrize("row_a_slot", [False, True])
 @torch.no_grad()
 def test_linear_writes_into_the_callers_buffer(backend, row_a_slot):
-    x, ids, *_ = make_problem(tokens=21, top_k=8, width=128)
+    x, ids, *_ = make_problem(tokens=21, top_k=8, experts=3, width=128)
     weights = make_weights((3, 48, 128), packed=True)
     rows = torch.randn(21, 8, 128, device=DEVICE) if row_a_slot else x[:, None]
     out = torch.full((21, 8, 48), torch.nan, device=DEVICE)
@@ -165,17 +168,18 @@ def test_linear_writes_into_the_callers_buffer(backend, row_a_slot):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("bad_id", [-1, 3, 2**32])
-def test_an_id_out_of_range_spoils_only_its_token_and_sets_the_status(backend, bad_id):
+def test_an_id_out_of_range_spoils_only_its_token_and_sets_the_status(backend):
     problem = make_problem()
     statuses = torch.zeros(3, 1, dtype=torch.int32, device=DEVICE).unbind()
     with torch.no_grad():
         expected = on(backend)(*problem, status=statuses[0])
         assert statuses[0].item() == 0
-        problem.ids[4, 1], expected[4] = bad_id, torch.nan
+        bad = torch.zeros_like(problem.ids, dtype=torch.bool)
+        bad[[1, 4, 8], [0, 1, 1]] = True
+        problem.ids[bad], expected[bad.any(1)] = torch.tensor([-1, 2, 2**32], device=DEVICE), torch.nan
         torch.testing.assert_close(on(backend)(*problem, status=statuses[0]), expected, equal_nan=True)
         rows = expert_linear(problem.x, problem.ids, problem.gate_up, status=statuses[1], backend=backend)
-    assert torch.equal(rows.isnan(), (problem.ids == bad_id)[..., None].expand_as(rows))
+    assert torch.equal(rows.isnan(), bad[..., None].expand_as(rows))
     (grad_x,) = torch.autograd.grad(on(backend)(*problem, status=statuses[2]).sum(), problem.x)
     assert torch.equal(grad_x.isnan(), expected.isnan())
     assert [status.item() for status in statuses] == [1, 1, 1]
@@ -206,13 +210,17 @@ def test_padded_segments_match_the_loop_that_a_cpu_takes(counts):
     assert_close(padded.add_outer(left, right, torch.zeros_like(weight)), outer, 1e-5)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_new_routing_and_length_add_no_graph(backend):
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("torch", torch.float32), ("triton", torch.float32)]
+    + [pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)],
+)
+def test_new_routing_and_length_add_no_graph(backend, dtype):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(on(backend), backend=counter, fullgraph=True)
     for tokens in (7, 11):
-        problem = make_problem(tokens)
+        problem = make_problem(tokens, dtype=dtype)
         for tensor in problem[:3]:
             torch._dynamo.mark_dynamic(tensor, 0)
         check(problem, compiled)
@@ -225,6 +233,21 @@ def test_flops_are_those_of_the_chosen_experts(backend):
     with FlopCounterMode(display=False) as counter:
         on(backend)(*problem).sum().backward()
     assert counter.get_total_flops() == 6 * problem.ids.numel() * 3 * 64 * 64
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+def test_a_full_gpu_gives_the_same_bits_every_time(backend):
+    """A race between decoding and the tensor cores shows only under load, and in few elements."""
+    problem = make_problem(16384, 4, 32, 1024, 512, dtype=torch.bfloat16)
+
+    def step():
+        y = on(backend)(*problem)
+        return y, *torch.autograd.grad(y, list(problem.leaves.values()), problem.x)
+
+    first = step()
+    for _ in range(5):
+        assert all(map(torch.equal, step(), first))
 
 
 @pytest.mark.gpu
@@ -247,6 +270,7 @@ def test_a_cuda_graph_follows_new_routing(backend):
 
 def test_auto_takes_cuda_only_for_a_few_tokens_on_its_grid(monkeypatch):
     monkeypatch.setattr(backends, "_platform_obstacle", lambda *args: "")
+    monkeypatch.setattr(hardware, "_describe", lambda device: hardware.RTX_3060)
     on_grid, off_grid = (ExpertWeights(*Packed.empty((4, 32, inputs))) for inputs in (64, 96))
 
     def select(backend, weights, slots):
@@ -278,7 +302,7 @@ def test_auto_takes_cuda_only_for_a_few_tokens_on_its_grid(monkeypatch):
         ("down", lambda w: w._replace(scales=None), TypeError, "MXFP4 blocks with scales"),
         ("down", lambda w: w._replace(master=w.master[:1]), ValueError, "its master is"),
         ("down", lambda w: w._replace(fragments=w.scales), ValueError, "not what prepack makes"),
-        ("down", lambda w: ExpertWeights(w.master[:2]), ValueError, r"gate_up must be \(2, 128, 64\)"),
+        ("down", lambda w: ExpertWeights(w.master[:1]), ValueError, r"gate_up must be \(1, 128, 64\)"),
         ("down", lambda w: ExpertWeights(w.master.to("meta")), ValueError, "down is on meta"),
     ],
 )

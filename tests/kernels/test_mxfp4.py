@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydralm.kernels.experts import ExpertWeights, expert_linear, routed_experts
+from hydralm.kernels.experts import ExpertWeights, expert_linear
 from hydralm.kernels.mxfp4 import SCALE_RULES, Packed, clipped, dequantise, quantise
 from tests.support.numerics import DEVICE, poisoned_memory
 
@@ -31,17 +31,15 @@ def packed_linear(x, ids, blocks, scales, backend):
     return expert_linear(x, ids, weights, backend=backend)[..., : scales.shape[1]]
 
 
-def decoded_by_kernel(packed, backend, dtype):
+def decoded_by_kernel(packed, backend, dtype, tokens=1):
     """Each element has a row to itself, so that no inf meets a zero of x."""
     blocks, scales = packed.blocks.reshape(-1, 1, 16), packed.scales.reshape(-1, 1)
     position = torch.arange(32, device=DEVICE)[:, None]
     keep = (position // 2 == torch.arange(16, device=DEVICE)) * (15 << position % 2 * 4)
     rows = (blocks & keep.byte()).view(1, -1, 1, 16), scales.expand(-1, 32).reshape(1, -1, 1)
-    x, ids = (
-        torch.ones(1, 32, dtype=dtype, device=DEVICE),
-        torch.zeros(1, 1, dtype=torch.int32, device=DEVICE),
-    )
-    return packed_linear(x, ids, *rows, backend).reshape(*packed.scales.shape[:-1], -1)
+    x = torch.ones(tokens, 32, dtype=dtype, device=DEVICE)
+    ids = torch.zeros(tokens, 1, dtype=torch.int32, device=DEVICE)
+    return packed_linear(x, ids, *rows, backend)[-1].reshape(*packed.scales.shape[:-1], -1)
 
 
 def check_decoding(case, backend):
@@ -104,37 +102,34 @@ def test_the_reference_decodes_every_code_under_every_scale():
         assert_same(dequantise(packed, dtype)[:, 0::2].cpu(), expected.to(dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
 @pytest.mark.parametrize(
-    ("backend", "dtype"),
-    [
-        ("triton", torch.float32),
-        pytest.param("triton", torch.bfloat16, marks=pytest.mark.gpu),
-        pytest.param("cuda", torch.float32, marks=pytest.mark.gpu),
-        pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu),
-    ],
+    ("dtype", "tokens"), [(torch.float32, 1), (torch.bfloat16, 1), (torch.bfloat16, 200)]
 )
-def test_kernels_decode_every_code_under_every_scale(backend, dtype):
+def test_kernels_decode_every_code_under_every_scale(backend, dtype, tokens):
     packed = every_code_and_scale()
-    assert_same(decoded_by_kernel(packed, backend, dtype), dequantise(packed, dtype))
+    assert_same(decoded_by_kernel(packed, backend, dtype, tokens), dequantise(packed, dtype))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-def test_the_input_gradient_decodes_every_code_under_every_scale(dtype):
-    # One weight a column of gate_up, in a row of `up` whose gradient is exactly 1. The first block of
-    # each row is there to make gate = 32, where silu is the identity, and up = 0.
-    scales = torch.arange(255, device=DEVICE).byte()
-    gate_up = Packed(*(t.zero_() for t in Packed.empty((1, 64, 32 * 256), DEVICE)))
-    gate_up.blocks[0, 1, 1:], gate_up.scales[0, 1, 1:] = every_code_and_scale().blocks[0, 0], scales
-    gate_up.blocks[0, 1, -2:] = 0x11  # larger codes would overflow there, and make `up` NaN
-    gate_up.blocks[0, 0, 0, 0], gate_up.scales[0, 0, 0] = 2, 127 + 5
-    down = torch.zeros(1, 32 * 256, 32, device=DEVICE)
-    down[0, 0, 0] = 1 / 32
-    x = torch.eye(1, 32 * 256, dtype=dtype, device=DEVICE).requires_grad_()
-    ids, gates = torch.zeros(1, 1, dtype=torch.int64, device=DEVICE), torch.ones(1, 1, device=DEVICE)
-    routed_experts(x, ids, gates, ExpertWeights(*gate_up), ExpertWeights(down), backend="triton").backward(
-        x.detach()
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernels", "dtype"), [("triton", torch.float32), ("triton", torch.bfloat16), ("hopper", torch.bfloat16)]
+)
+def test_the_input_gradient_decodes_every_code_under_every_scale(kernels, dtype):
+    from hydralm.kernels.experts import hopper, passes
+
+    blocks, scales = (tensor.zero_() for tensor in Packed.empty((1, 64, 32 * 256), DEVICE))
+    blocks[0, 3], scales[0, 3] = (tensor[:, 0] for tensor in every_code_and_scale())
+    weights = ExpertWeights(blocks, scales)
+    if kernels == "hopper" and not hopper.takes(DEVICE, dtype, (weights,)):
+        pytest.skip("needs a Hopper GPU")
+    segments = passes.sort_slots(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), experts=1)
+    grad = torch.ones(1, 64, dtype=dtype, device=DEVICE)
+    assert_same(
+        passes.PRODUCTS[kernels].linear(grad, segments, weights, transposed=True)[0],
+        weights.dense(dtype)[0, 3],
     )
-    assert_same(x.grad[0], dequantise(gate_up, dtype)[0, 1])
 
 
 @settings(max_examples=12)
