@@ -76,7 +76,8 @@ def build(source: str, architecture: str, **defines: int) -> Binary:
 @functools.cache
 def load(source: str, name: str, device: torch.device, **defines: int) -> "Kernel":
     """The `extern "C"` kernel `name` of csrc/`source`, built unless the disk cache has it."""
-    return Kernel(cached_cubin(source, _architecture_of(device), **defines), name, device)
+    architecture = _architecture_of(device).replace("sm_90", "sm_90a")  # which adds wgmma
+    return Kernel(cached_cubin(source, architecture, **defines), name, device)
 
 
 class Kernel:
@@ -99,19 +100,48 @@ class Kernel:
             dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(driver.cuFuncSetAttribute, self._function, dynamic, gpu_of(device).shared_memory - static)
 
-    def launch(self, grid: tuple[int, ...], threads: int, *arguments: Any, shared_memory: int = 0) -> None:
+    def launch(self, grid: tuple[int, ...], threads: int, *arguments: Any, shared_memory: int = 0, overlap: bool = False) -> None:
         """Queue the kernel on the current stream, with `shared_memory` dynamic bytes a block.
 
         A tensor is passed as its address and None as a null pointer. An int or a bool fills an integer
         parameter of any width, a float a `float`, and a ctypes object the type that it describes.
+        With `overlap`, from sm_90 on, the kernel may start before the previous one has ended, and must
+        execute `griddepcontrol.wait` before it touches what that one reads or writes.
         """
         values = [self._to_c(argument) for argument in arguments]
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        shape = (*(*grid, 1, 1)[:3], threads, 1, 1)
-        stream = torch.cuda.current_stream(self._device).cuda_stream
-        parameters = ctypes.addressof(addresses)
+        driver, config = self._driver, self._driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_memory
+        config.hStream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        if overlap and gpu_of(self._device).capability >= (9, 0):
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
         with self._in_context():
-            _call(self._driver.cuLaunchKernel, self._function, *shape, shared_memory, stream, parameters, 0)
+            _call(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(addresses), 0)
+
+    def tensor_map(self, matrix: Tensor, box_rows: int) -> Any:
+        """An argument that lets Hopper's copy engine read a bf16 matrix, in swizzled boxes 64 columns wide."""
+        driver = self._driver
+        with self._in_context():
+            encoded = _call(
+                driver.cuTensorMapEncodeTiled,
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                driver.cuuint32_t(2),
+                matrix.data_ptr(),
+                [driver.cuuint64_t(size) for size in reversed(matrix.shape)],
+                [driver.cuuint64_t(matrix.stride(0) * matrix.element_size())],
+                [driver.cuuint32_t(64), driver.cuuint32_t(box_rows)],
+                [driver.cuuint32_t(1)] * 2,
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        return (ctypes.c_char * 128).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 
     def _to_c(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
