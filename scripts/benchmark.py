@@ -1,10 +1,15 @@
-"""Check and time the benchmark cases on a GPU, beside the torch fallback and any installed peer."""
+"""Check and time the benchmark cases on a GPU, beside the torch fallback and any installed peer.
+
+step_base takes the overrides of `train` after its name, in the same quotes: 'step_base compile=none'.
+"""
 
 import argparse
+import gc
 import importlib
 import json
 import pkgutil
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,15 +22,19 @@ import benchmarks
 from benchmarks.harness import Workload, measure
 
 
-def find_cases() -> dict[str, Callable[[], Workload]]:
+def find_cases() -> dict[str, Callable[..., Workload]]:
     names = [module.name for module in pkgutil.iter_modules(benchmarks.__path__)]
     modules = [importlib.import_module(f"benchmarks.{name}") for name in names]
     return {name: build for module in modules for name, build in getattr(module, "CASES", {}).items()}
 
 
 def time_case(workload: Workload, compare: bool) -> dict[str, float]:
+    started = time.perf_counter()
+    workload.ours()
+    torch.cuda.synchronize()
+    first_call = {"first_call_s": time.perf_counter() - started}
     workload.check()
-    result = measure(workload.ours, graphed=workload.graphed, cold_l2=workload.cold_l2)._asdict()
+    result = measure(workload.ours, graphed=workload.graphed, cold_l2=workload.cold_l2)._asdict() | first_call
     for name, run in [("torch", workload.fallback), ("peer", workload.peer)]:
         if compare and run is not None:
             # Only our kernels promise to be capturable.
@@ -41,7 +50,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write {case: {ms, peak_mib, ...}}")
     parser.add_argument("--ours-only", action="store_true", help="leave out the fallback and the peer")
     args = parser.parse_args()
-    if unknown := [name for name in args.cases if name not in cases]:
+    if unknown := [name for name in args.cases if name.partition(" ")[0] not in cases]:
         parser.error(f"no case named {', '.join(unknown)}; the cases are: {', '.join(cases)}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA GPU")
@@ -51,13 +60,15 @@ def main() -> None:
     for name in args.cases or cases:
         torch.manual_seed(0)
         torch.compiler.reset()
-        results[name] = time_case(cases[name](), compare=not args.ours_only)
+        case, *overrides = name.split()
+        results[name] = time_case(cases[case](*overrides), compare=not args.ours_only)
         figures = "  ".join(
             f"{key} {value:,.{3 if key.endswith('ms') else 0}f}" for key, value in results[name].items()
         )
-        print(f"{name:<28}{figures}", flush=True)
+        print(f"{name:<27} {figures}", flush=True)
         if args.json:
             args.json.write_text(json.dumps(results, indent=2) + "\n")
+        gc.collect()  # a compiled model refers to itself
         torch.cuda.empty_cache()
 
 

@@ -23,8 +23,8 @@ SMALL_WIDTH = 512
 BASE_WIDTH = 1024
 BUDGETS = {
     ("cpu", "tiny"): Budget(64, 8, 60, 2048, 4096),
-    ("cpu", "small"): Budget(128, 4, 200, 1024, 8192),
-    ("cpu", "large"): Budget(128, 4, 200, 256, 8192),
+    ("cpu", "small"): Budget(128, 4, 120, 1024, 8192),
+    ("cpu", "large"): Budget(128, 4, 120, 256, 8192),
     ("cuda", "tiny"): Budget(256, 16, 200, 16384, 65536),
     ("cuda", "small"): Budget(1024, 16, 600, 16384, 262144),
     ("cuda", "large"): Budget(4096, 64, 1000, 16384, 524288),

@@ -14,6 +14,7 @@ from hydralm.config.schema import RunConfig
 from hydralm.console import console
 
 CONNECT_SECONDS = 10
+UPLOAD_SECONDS = 120  # at the end; what is left stays in the run folder
 OFFLINE_MODES = ("offline", "dryrun")
 
 
@@ -58,7 +59,9 @@ class Tracker:
                 group=config.logger.group,
                 config={**asdict(config), **facts},
                 reinit="create_new",
-                settings=wandb.Settings(silent=True, console="off", init_timeout=CONNECT_SECONDS),
+                settings=wandb.Settings(
+                    silent=True, console="off", init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS
+                ),
             )
 
         if online:
@@ -67,6 +70,7 @@ class Tracker:
                 self.whereabouts = self._run.url
             except wandb.Error as error:
                 console.print(f"warning: wandb cannot connect, so it runs offline: {error}")
+                wandb.teardown()  # the failed attempt still holds the run's id
         if self._run is None:
             self._run = start("offline")
             self.whereabouts = f"offline; to upload: wandb login && wandb sync {folder}/wandb/offline-run-*"

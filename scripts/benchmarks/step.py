@@ -1,19 +1,18 @@
 """One micro-batch of hydra_base, forward and backward, exactly as training runs it."""
 
-import copy
-from collections.abc import Sequence
+import dataclasses
 
 import torch
 
 from benchmarks.harness import Workload, require_close
 from hydralm.config.defaults import fill_defaults
 from hydralm.config.overrides import load_config
-from hydralm.config.schema import RunConfig
+from hydralm.data import Batch
 from hydralm.model.config import KernelConfig
 from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World
-from hydralm.training.passes import Accumulator, MicroBatch, forward_only
+from hydralm.training.passes import Accumulator, forward_only, micro_batches
 
 ROWS, SEQ_LEN = 4, 4096
 CHECKED_TOKENS = 256  # the fallbacks are too slow and too large for the whole micro-batch
@@ -21,36 +20,39 @@ CHECKED_TOKENS = 256  # the fallbacks are too slow and too large for the whole m
 MODEL_TOLERANCE = 5e-2
 
 
-def _model(config: RunConfig, device: torch.device) -> HydraLM:
-    model = meta_model(config.model, config.kernels, device)
-    model.initialise(device, config.seed)
-    return model
-
-
-def step(overrides: Sequence[str] = ()) -> Workload:
+def step(*overrides: str) -> Workload:
+    """Takes the overrides of `train`. With a smaller `train.micro_batch_size`, it takes several passes."""
     device = torch.device("cuda")
-    config = load_config(["model=hydra_base", *overrides])
-    fill_defaults(config, device)
-    model = _model(config, device)
+    config = load_config(
+        ["model=hydra_base", f"train.batch_size={ROWS}", f"train.seq_len={SEQ_LEN}", *overrides]
+    )
+    plan = fill_defaults(config, device)
+
+    def build(kernels: KernelConfig) -> HydraLM:
+        model = meta_model(config.model, kernels, device)
+        model.initialise(device, config.seed)
+        return model
+
+    model = build(config.kernels)
     compile_model(model, config.compile.mode)
     recompute_regions(model, config.train.recompute)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    tokens, targets = torch.randint(config.model.vocab_size, (2, ROWS, SEQ_LEN), device=device)
-    part = MicroBatch(tokens, targets, torch.zeros_like(tokens, dtype=torch.int32))
+    tokens, targets = torch.randint(config.model.vocab_size, (2, plan.batch_size, plan.seq_len))
+    batch = Batch(tokens, targets, torch.zeros_like(tokens, dtype=torch.int32), 0)
+    parts = micro_batches(batch, plan.micro_batch_size, device)
     accumulator = Accumulator(model, World(device), cuda_graphs=False)  # the harness captures it
 
     @torch.no_grad()
     def check() -> None:
-        fallback = copy.deepcopy(config)
-        fallback.kernels = KernelConfig(**dict.fromkeys(vars(config.kernels), "torch"))
+        fallback = build(KernelConfig(**dict.fromkeys(dataclasses.asdict(config.kernels), "torch")))
         # No token sees the future, so a prefix has the same streams alone as in the whole micro-batch.
-        expected = _model(fallback, device).trunk(tokens[:, :CHECKED_TOKENS]).streams
+        expected = fallback.trunk(parts[0].tokens[:, :CHECKED_TOKENS]).streams
         with forward_only():
-            got = model.trunk(tokens, part.doc_ids).streams[:, :CHECKED_TOKENS]
+            got = model.trunk(parts[0].tokens, parts[0].doc_ids).streams[:, :CHECKED_TOKENS]
         require_close({"streams": got}, {"streams": expected}, MODEL_TOLERANCE)
 
-    return Workload(lambda: accumulator.run([part]), check, graphed=config.compile.cuda_graphs)
+    return Workload(lambda: accumulator.run(parts), check, graphed=config.compile.cuda_graphs)
 
 
-CASES = {"step_base": step, "step_base_recomputed_streams": lambda: step(["model.streams.recompute=true"])}
+CASES = {"step_base": step}

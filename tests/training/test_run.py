@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import socket
 import struct
 import subprocess
 import sys
@@ -170,6 +171,23 @@ def test_a_login_is_found_without_asking_the_server(tmp_path, monkeypatch):
     assert not tracking.logged_in()
     (tmp_path / "netrc").write_text("machine 127.0.0.1:9 login user password key\n")
     assert tracking.logged_in()
+
+
+def test_a_server_that_never_answers_leaves_an_offline_run(runs, tmp_path, monkeypatch):
+    import wandb
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setattr(tracking, "CONNECT_SECONDS", 1)
+        wandb.teardown()  # it reads the environment once
+        try:
+            runs.train(tmp_path / "run", "logger=wandb", "model.pattern=-")
+        finally:
+            wandb.teardown()
+    assert sum(record.HasField("history") for record in wandb_records(tmp_path / "run")) == 6
 
 
 def test_profiling_writes_a_trace_and_changes_no_loss(runs, tmp_path, capsys):
