@@ -1,5 +1,5 @@
 # @package task
 # Multi-query associative recall: give the value that came with each key.
 name: recall
-pairs: 16
-symbols: 128
+pairs: 8
+symbols: 32

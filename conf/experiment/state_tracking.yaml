@@ -1,6 +1,6 @@
 # @package _global_
-# Which mixers keep a state exactly, however long the sequence. data=parity is the easier task.
+# Which mixers keep a state exactly, however long the sequence. data=permutations is harder.
 defaults:
   - shared/task
-  - override /data: permutations
+  - override /data: parity
   - _self_

@@ -11,8 +11,8 @@ MAX_ITEMS = 6  # 720 permutations; the table of their products grows with the sq
 class TaskConfig:
     name: str | None = None  # state_tracking or recall; None trains on `data`
     items: int = 3  # state tracking composes permutations of this many; 2 is parity
-    pairs: int = 16  # recall's key-value pairs in a sequence
-    symbols: int = 128  # recall draws from this many keys, and as many values
+    pairs: int = 8  # recall's key-value pairs in a sequence
+    symbols: int = 32  # recall draws from this many keys, and as many values
     test_lengths: list[int] = field(default_factory=lambda: [1, 2, 4, 8])  # multiples of train.seq_len
 
     def check(self) -> None:

@@ -24,8 +24,8 @@ EXPERIMENTS = {
     "mamba_rank": 3,
     "mixers": 4,
     "optimizer": 10,
-    "recall": 3,
-    "state_tracking": 3,
+    "recall": 9,
+    "state_tracking": 9,
     "streams": 3,
     "vs_transformer": 4,
 }
@@ -149,7 +149,9 @@ def test_matched_arms_see_the_same_batches_and_report_by_what_was_swept(trained,
 
 
 def test_narrowing_an_experiment_to_one_arm_keeps_what_it_is_matched_to(ordered):
-    hydralm("train", "-m", "experiment=recall", "seed=0", "model.pattern=R-R-", "model.width=64")
+    hydralm(
+        "train", "-m", "experiment=recall", "seed=0", "model.pattern=R-R-", "optim.lr=0.01", "model.width=64"
+    )
     (order,) = ordered
     assert flatten(order.reference.model) == flatten(order.config.model) | {"pattern": "M-M-"}
 

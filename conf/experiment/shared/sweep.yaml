@@ -6,3 +6,4 @@ hydra:
     params:
       seed: 0,1,2
 checkpoint: {keep: 1}
+eval: {sample: false}

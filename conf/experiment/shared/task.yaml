@@ -11,10 +11,11 @@ model:
   attention: {heads: 2, kv_heads: 2, head_dim: 64, rope: true}
   mlp: {width: 256}
 match: {by: active_parameters}
-train: {seq_len: 64, batch_size: 128, tokens: 16_384_000}
-optim: {lr: 3e-3}
-eval: {tokens: 32_768}
+train: {seq_len: 32, batch_size: 128, tokens: 4_096_000}
+optim: {weight_decay: 0}
+eval: {every: 0, tokens: 32_768}
 hydra:
   sweeper:
     params:
       model.pattern: "*-*-,M-M-,R-R-"
+      optim.lr: 3e-3,1e-2,3e-2  # whether a task is learnt at all depends on it

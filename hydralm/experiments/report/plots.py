@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -20,7 +20,7 @@ CURVE_POINTS = 60
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
 DASHES = ("-", "--", ":", "-.")
-STYLE = {
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a setting is not a formula
     "font.size": 9,
     "axes.spines.top": False,
@@ -64,7 +64,7 @@ class _Painter:
         self.arms = comparison.finished_arms
         pens = itertools.cycle({"color": colour, "linestyle": dash} for dash in DASHES for colour in COLOURS)
         names = dict.fromkeys(arm.name for arm in (*comparison.arms, *comparison.grids))
-        self.pens = dict(zip(names, pens, strict=False))
+        self.pens: dict[str, dict[str, Any]] = dict(zip(names, pens, strict=False))
 
     def plots(self) -> Iterator[Plot]:
         comparison = self.comparison

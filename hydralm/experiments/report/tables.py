@@ -186,7 +186,10 @@ def _settings(comparison: Comparison) -> Table:
     started = [arm for arm in comparison.arms if any(run.resolved for run in arm.runs)]
     settings = [next(run.resolved for run in arm.runs if run.resolved) for arm in started]
     rows: list[Row] = [
-        {"setting": key} | {arm.name: as_text(own[key]) for arm, own in zip(started, settings, strict=True)}
+        {
+            "setting": key,
+            **{arm.name: as_text(own.get(key)) for arm, own in zip(started, settings, strict=True)},
+        }
         for key in differing_keys(settings)
         if key != "seed"
     ]
