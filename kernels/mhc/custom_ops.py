@@ -1,4 +1,4 @@
-"""The Triton kernels as `torch.library` ops, with the shapes that the compiler needs.
+"""The GPU kernels as `torch.library` ops, with the shapes that the compiler needs.
 
 Small parameters' gradients come back joined in flat tensors, because an op's outputs may not alias.
 """
@@ -84,16 +84,25 @@ def dynamic_read(
     map_eps: float,
     projection_eps: float,
     iterations: int,
+    one_pass: bool,
 ) -> list[Tensor]:
     """[normed, mixes, inverse_rms, pre, post, comb]. With one scale, a collapse: no post or comb."""
     from hydralm.kernels.mhc.gpu.dynamic_maps import dynamic_maps_forward
     from hydralm.kernels.mhc.gpu.extract import extract_forward
+    from hydralm.kernels.mhc.gpu.one_pass import project_and_extract
     from hydralm.kernels.mhc.gpu.project import project_forward
 
     with torch.cuda.device_of(streams):
-        mixes, inverse_rms = project_forward(streams, fn, projection_eps)
+        normed = None
+        if one_pass:
+            epsilons = eps, map_eps, projection_eps
+            normed, mixes, inverse_rms = project_and_extract(streams, fn, base, scale, gain, bias, epsilons)
+        else:
+            mixes, inverse_rms = project_forward(streams, fn, projection_eps)
         maps = dynamic_maps_forward(mixes, base, scale, streams.shape[2], iterations, map_eps)
-        return [extract_forward(streams, maps[0], gain, bias, eps), mixes, inverse_rms, *maps]
+        if normed is None:
+            normed = extract_forward(streams, maps[0], gain, bias, eps)
+        return [normed, mixes, inverse_rms, *maps]
 
 
 @dynamic_read.register_fake
@@ -129,12 +138,16 @@ def dynamic_read_backward(
     from hydralm.kernels.mhc.gpu.totals import totals
 
     with torch.cuda.device_of(streams):
-        d_mixed, d_pre, d_norm = extract_backward(d_normed, None, streams, pre, gain, bias, eps, spread=False)
+        pullback, d_pre, d_norm = extract_backward(
+            d_normed, None, streams, pre, gain, bias, eps, spread=False
+        )
         d_maps = [d_pre, *(grad.contiguous() for grad in d_post_comb)]
         d_products, radial, d_base_scale = dynamic_maps_backward(
             d_maps, mixes, inverse_rms, base, scale, iterations, map_eps, streams.dtype
         )
-        d_streams, d_fn = project_backward(d_written, d_mixed, d_products, radial, streams, fn, pre, comb)
+        d_streams, d_fn = project_backward(
+            d_written, d_normed, gain, pullback, d_products, radial, streams, fn, pre, comb
+        )
         return [d_streams, *totals(d_norm, d_base_scale, d_fn)]
 
 

@@ -1,4 +1,4 @@
-"""The Triton backend: the functions of `reference`, with their autograd.
+"""The GPU backends: the functions of `reference`, with their autograd.
 
 The streams feed both the read and the write. Left to autograd, their two gradients would be written
 out and then added. So a read returns the streams as one of its outputs, the write hands its incoming
@@ -61,11 +61,12 @@ class _DynamicRead(torch.autograd.Function):
         map_eps: float,
         projection_eps: float,
         iterations: int,
+        one_pass: bool,
     ) -> tuple[Tensor, ...]:
         # Cast in here, so that fn's gradient is not rounded on its way back.
         inputs = streams, fn.to(streams.dtype), base, scale, gain, bias
         normed, mixes, inverse_rms, *maps = custom_ops.dynamic_read(
-            *inputs, eps, map_eps, projection_eps, iterations
+            *inputs, eps, map_eps, projection_eps, iterations, one_pass
         )
         collapsing = len(maps) == 1
         ctx.save_for_backward(*inputs, mixes, inverse_rms, maps[0], None if collapsing else maps[2])
@@ -81,7 +82,7 @@ class _DynamicRead(torch.autograd.Function):
             *saved, d_normed, d_written, list(d_carry[2:]), *ctx.settings
         )
         d_parameters = d_fn.view(fn.shape), *_split(d_base_scale, base, scale), *_split(d_norm, gain, bias)
-        return d_streams, *d_parameters, None, None, None, None
+        return d_streams, *d_parameters, None, None, None, None, None
 
 
 def _save_write(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, Tensor | None], output: Tensor) -> None:
@@ -106,9 +107,9 @@ def static_read(
 
 
 def dynamic_read(
-    streams: Tensor, projection: Projection, norm: Normalization | None, iterations: int
+    streams: Tensor, projection: Projection, norm: Normalization | None, iterations: int, one_pass: bool
 ) -> tuple[Tensor, Carry]:
-    normed, carried, pre, post, comb = _project_and_read(streams, projection, norm, iterations)
+    normed, carried, pre, post, comb = _project_and_read(streams, projection, norm, iterations, one_pass)
     return normed, RemixingCarry(carried, (pre.detach(), post, comb))
 
 
@@ -117,18 +118,22 @@ def write(carry: Carry, update: Tensor) -> Tensor:
     return custom_ops.write(carry.streams, update, carry.maps[1], comb)
 
 
-def collapse(streams: Tensor, projection: Projection | None, norm: Normalization | None) -> Tensor:
+def collapse(
+    streams: Tensor, projection: Projection | None, norm: Normalization | None, one_pass: bool
+) -> Tensor:
     if projection is None:
         return _StaticRead.apply(streams, None, *_unpack(norm), 0)[0]
-    return _project_and_read(streams, projection, norm, 0)[0]
+    return _project_and_read(streams, projection, norm, 0, one_pass)[0]
 
 
 def _project_and_read(
-    streams: Tensor, projection: Projection, norm: Normalization | None, iterations: int
+    streams: Tensor, projection: Projection, norm: Normalization | None, iterations: int, one_pass: bool
 ) -> tuple[Tensor, ...]:
     fn, base, scale, map_eps, projection_eps = projection
     parameters = fn.contiguous(), base.contiguous(), scale.contiguous()
-    return _DynamicRead.apply(streams, *parameters, *_unpack(norm), map_eps, projection_eps, iterations)
+    return _DynamicRead.apply(
+        streams, *parameters, *_unpack(norm), map_eps, projection_eps, iterations, one_pass
+    )
 
 
 def _unpack(norm: Normalization | None) -> tuple[Tensor | None, Tensor | None, float]:

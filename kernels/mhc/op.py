@@ -1,12 +1,11 @@
 """The mHC ops: check the arguments, pick a backend, run it."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice, choose
 from hydralm.kernels.mhc import fused, reference
+from hydralm.kernels.mhc.gpu import one_pass
 from hydralm.kernels.mhc.operands import Carry, Normalization, Projection
 
 MAX_STREAMS = 8
@@ -14,9 +13,21 @@ MAX_STREAMS = 8
 MAX_PADDED_VALUES = 2**16
 
 
-def select_backend(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> Choice:
-    """The backend that every op here takes for `n` streams of this width."""
-    return choose("mhc", backend, device, {"triton": _triton_obstacle(dtype, n, width)})
+def select_backend(
+    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, *, dynamic: bool
+) -> Choice:
+    """The backend that every op here takes for `n` streams of this width.
+
+    "cuda" is "triton" with one kernel replaced: it reads dynamic streams in one pass, not two.
+    """
+    obstacles = {"triton": _triton_obstacle(dtype, n, width)}
+    if dynamic:
+        triton = choose("mhc", "auto", device, obstacles)
+        without_triton = None if triton.backend == "triton" else "needs the triton backend too"
+        obstacles = {**obstacles, "cuda": one_pass.obstacle(device, dtype, n, width) or without_triton}
+    elif backend == "cuda":
+        obstacles["cuda"] = "serves only dynamic streams"
+    return choose("mhc", backend, device, obstacles)
 
 
 def _triton_obstacle(dtype: torch.dtype, n: int, width: int) -> str | None:
@@ -41,7 +52,9 @@ def static_read(
     _check_iterations(iterations)
     n = streams.shape[2]
     _check_tensor("log_alpha", log_alpha, (n, n), streams)
-    return _implementation(streams, backend).static_read(streams, log_alpha, norm, iterations)
+    if _backend_for(streams, backend, dynamic=False) == "torch":
+        return reference.static_read(streams, log_alpha, norm, iterations)
+    return fused.static_read(streams, log_alpha, norm, iterations)
 
 
 def dynamic_read(
@@ -57,7 +70,10 @@ def dynamic_read(
     _check_iterations(iterations)
     n = streams.shape[2]
     _check_projection(projection, streams, rows=n * (n + 2), scales=3)
-    return _implementation(streams, backend).dynamic_read(streams, projection, norm, iterations)
+    backend = _backend_for(streams, backend, dynamic=True)
+    if backend == "torch":
+        return reference.dynamic_read(streams, projection, norm, iterations)
+    return fused.dynamic_read(streams, projection, norm, iterations, one_pass=backend == "cuda")
 
 
 def write(carry: Carry, update: Tensor, *, backend: str = "auto") -> Tensor:
@@ -71,12 +87,14 @@ def write(carry: Carry, update: Tensor, *, backend: str = "auto") -> Tensor:
             f"carry.maps must be (pre, post) or (pre, post, comb), not {len(carry.maps)} tensors"
         )
     _check_tensor("post", carry.maps[1], (batch, length, n), streams)
-    if len(carry.maps) == 3:
+    dynamic = len(carry.maps) == 3
+    on_torch = _backend_for(streams, backend, dynamic=dynamic) == "torch"
+    if dynamic:
         _check_tensor("comb", carry.maps[2], (batch, length, n, n), streams)
-    implementation = _implementation(streams, backend)
-    if len(carry.maps) == 3 and streams.requires_grad and torch.is_grad_enabled():
-        _check_same_backend(carry, implementation)
-    return implementation.write(carry, update)
+        # The backends differ in which of read and write applies comb to the streams' gradient.
+        if streams.requires_grad and on_torch == isinstance(carry, fused.RemixingCarry):
+            raise ValueError("write needs the very carry that dynamic_read returned, and the same backend")
+    return reference.write(carry, update) if on_torch else fused.write(carry, update)
 
 
 def collapse(
@@ -90,18 +108,15 @@ def collapse(
     _check_streams(streams, norm)
     if projection is not None:
         _check_projection(projection, streams, rows=streams.shape[2], scales=1)
-    return _implementation(streams, backend).collapse(streams, projection, norm)
+    backend = _backend_for(streams, backend, dynamic=projection is not None)
+    if backend == "torch":
+        return reference.collapse(streams, projection, norm)
+    return fused.collapse(streams, projection, norm, one_pass=backend == "cuda")
 
 
-def _implementation(streams: Tensor, backend: str) -> ModuleType:
-    choice = select_backend(backend, streams.device, streams.dtype, streams.shape[2], streams.shape[3])
-    return fused if choice.backend == "triton" else reference
-
-
-def _check_same_backend(carry: Carry, implementation: ModuleType) -> None:
-    # The backends differ in which of read and write applies comb to the streams' gradient.
-    if isinstance(carry, fused.RemixingCarry) != (implementation is fused):
-        raise ValueError("write needs the very carry that dynamic_read returned, and the same backend")
+def _backend_for(streams: Tensor, backend: str, *, dynamic: bool) -> str:
+    n, width = streams.shape[2:]
+    return select_backend(backend, streams.device, streams.dtype, n, width, dynamic=dynamic).backend
 
 
 def _check_streams(streams: Tensor, norm: Normalization | None) -> None:

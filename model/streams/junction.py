@@ -23,7 +23,7 @@ class _Reader(nn.Module):
         super().__init__()
         self.width = width
         self.n = config.count
-        self.plain = config.kind == "none"
+        self.kind = config.kind
         self.backend = backend
         self.norm = norm
 
@@ -31,9 +31,10 @@ class _Reader(nn.Module):
         self.norm.reset_parameters()
 
     def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
-        if self.plain:
+        if self.kind == "none":
             return {}
-        return {"mhc": mhc.select_backend(self.backend, device, dtype, self.n, self.width)}
+        dynamic = self.kind == "dynamic"
+        return {"mhc": mhc.select_backend(self.backend, device, dtype, self.n, self.width, dynamic=dynamic)}
 
     def _normalization(self) -> mhc.Normalization:
         return mhc.Normalization(self.norm.weight, self.norm.bias, self.norm.eps)
@@ -48,7 +49,7 @@ class Junction(_Reader):
 
     def write(self, carry: Carry, update: Tensor) -> Tensor:
         """The streams after the sublayer. Reads no parameter, so that it can be replayed at any time."""
-        if self.plain:
+        if self.kind == "none":
             return carry.streams + update.unsqueeze(2)
         return mhc.write(carry, update, backend=self.backend)
 
@@ -106,7 +107,7 @@ class Collapse(_Reader):
     """From the streams [B,T,n,d] to the finally normed [B,T,d], by their mean."""
 
     def forward(self, streams: Tensor) -> Tensor:
-        if self.plain:
+        if self.kind == "none":
             return self.norm(streams.squeeze(2))
         return mhc.collapse(streams, None, self._normalization(), backend=self.backend)
 

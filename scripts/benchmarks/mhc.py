@@ -43,7 +43,7 @@ def _step(sublayer: Callable[[Inputs], Tensor], inputs: Inputs, d_out: Tensor) -
 def _workload(n: int, dynamic: bool) -> Workload:
     inputs = _inputs(n, dynamic)
     d_out = torch.randn_like(inputs["streams"])
-    ours = partial(_step, partial(_sublayer, backend="triton"), inputs, d_out)
+    ours = partial(_step, partial(_sublayer, backend="auto"), inputs, d_out)
     reference = partial(_sublayer, backend="torch")
 
     def check() -> None:

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -6,9 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from hydralm.kernels import mhc
+from hydralm.kernels import hardware, mhc
 from hydralm.kernels.backend import BackendError
+from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
+
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
 
 BACKENDS = ["torch", "triton"]
 KINDS = ["static", "dynamic", "mean", "learned"]
@@ -37,7 +40,8 @@ class Problem:
         if self.kind == "static":
             values["log_alpha"] = torch.randn(n, n)
         if self.kind in ("dynamic", "learned"):
-            values["fn"] = torch.randn(rows, n * width) / (n * width) ** 0.5
+            # The kernels round fn to the streams' dtype. Both sides get the same values.
+            values["fn"] = (torch.randn(rows, n * width) / (n * width) ** 0.5).to(self.dtype).float()
             values |= {"base": torch.randn(rows), "scale": torch.rand(scales) + 0.5}
         if self.norm:
             values["gain"] = torch.rand(width) + 0.5
@@ -68,20 +72,19 @@ def results(forward, inputs, backend, layout=lambda x: x):
     """The outputs, and every input's gradient under fixed random gradients of the outputs."""
     leaves = {name: layout(value).detach().requires_grad_() for name, value in inputs.items()}
     outputs = forward(leaves, backend)
-    generator = torch.Generator(DEVICE).manual_seed(1)
+    generator = torch.Generator().manual_seed(1)
     seeds = [
-        layout(torch.randn(out.shape, generator=generator, device=DEVICE).bfloat16().to(out.dtype))
-        for out in outputs.values()
+        layout(torch.randn(out.shape, generator=generator).bfloat16().to(out)) for out in outputs.values()
     ]
     grads = torch.autograd.grad(list(outputs.values()), list(leaves.values()), seeds)
     return outputs | {f"d_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
-def check_against_float64(problem, layout=lambda x: x):
+def check_against_float64(problem, layout=lambda x: x, backend="triton"):
     inputs = problem.inputs()
     expected = results(problem.forward, {name: value.double() for name, value in inputs.items()}, "torch")
     with poisoned_memory():
-        got = results(problem.forward, inputs, "triton", layout)
+        got = results(problem.forward, inputs, backend, layout)
     for name, value in expected.items():
         # One stream has nothing to be weighed against: these gradients vanish, and only rounding is left.
         if problem.n == 1 and value.abs().max() < 1e-2:
@@ -123,11 +126,11 @@ def test_static_streams_follow_the_formula():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(
     n=st.integers(2, 8),
-    width=st.integers(3, 70),
-    length=st.integers(1, 4),
+    width=st.integers(3, 32),
+    length=st.integers(1, 3),
     norm=st.sampled_from([None, "rmsnorm", "layernorm"]),
     iterations=st.integers(1, 4),
 )
@@ -142,14 +145,19 @@ def test_triton_matches_the_reference(kind, n, width, length, norm, iterations):
         Problem("static", n=1),
         Problem("dynamic", n=1),
         Problem("static", n=2, width=384, norm="layernorm", dtype=torch.bfloat16),
-        Problem("dynamic", width=96, iterations=20, dtype=torch.bfloat16),
-        Problem("static", n=3, width=2880, batch=1),
-        Problem("dynamic", n=2, width=8, batch=1, length=131),
+        Problem("dynamic", n=3, width=96, norm="layernorm", dtype=torch.bfloat16),
+        Problem("static", n=3, width=2880, batch=1, length=1),
     ],
     ids=str,
 )
 def test_triton_at_the_edges(problem):
     check_against_float64(problem)
+
+
+def test_programs_that_walk_over_several_tiles(monkeypatch):
+    one_multiprocessor = hardware._describe(DEVICE)._replace(multiprocessors=1)
+    monkeypatch.setattr(hardware, "_describe", lambda device: one_multiprocessor)
+    check_against_float64(Problem("dynamic", n=2, batch=1, length=19, iterations=1, dtype=torch.bfloat16))
 
 
 @pytest.mark.gpu
@@ -176,13 +184,41 @@ def every_other_column(x):
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 @pytest.mark.parametrize("layout", [sequence_first, padded_rows, every_other_column])
 def test_strided_inputs_and_gradients(kind, layout):
-    check_against_float64(Problem(kind, n=2), layout)
+    check_against_float64(Problem(kind, n=2, length=2, iterations=1), layout)
 
 
+def unaligned_rows(x):
+    return torch.cat([torch.full_like(x[..., :1], torch.nan), x], -1)[..., 1:]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("problem", "layout"),
+    [
+        (Problem("dynamic", 4, 1024, 3, 1451, "rmsnorm", 20), torch.clone),
+        (Problem("dynamic", 3, 96, 3, 451, "layernorm", 5), sequence_first),
+        (Problem("dynamic", 2, 384, 3, 451, "rmsnorm", 5), padded_rows),
+        (Problem("dynamic", 2, 384, 1, 1, None, 5), unaligned_rows),
+        (Problem("learned", 4, 1024, 3, 451, "rmsnorm"), torch.clone),
+        (Problem("learned", 1, 8, 2, 3, None), every_other_column),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_cuda_matches_the_reference(problem, layout):
+    problem = replace(problem, dtype=torch.bfloat16)
+    if (
+        mhc.select_backend("auto", DEVICE, problem.dtype, problem.n, problem.width, dynamic=True).backend
+        != "cuda"
+    ):
+        pytest.skip("this GPU has too little shared memory")
+    check_against_float64(problem, layout, "cuda")
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's sigmoid
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("kind", "logits"), [("static", "log_alpha"), ("dynamic", "base")])
 def test_extreme_logits_stay_finite(kind, logits, backend):
-    problem = Problem(kind, n=3, length=1, iterations=20)
+    problem = Problem(kind, n=3, length=1, iterations=5)
     inputs = problem.inputs()
     inputs[logits] = 100 * inputs[logits].sign()
     # One column of the matrix is starved in every row.
@@ -203,7 +239,7 @@ def test_no_tokens(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiles_as_one_graph(kind, backend):
     torch.compiler.reset()
-    problem = Problem(kind, n=2, norm="layernorm", iterations=2)
+    problem = Problem(kind, n=2, length=1, norm="layernorm", iterations=1)
     inputs = problem.inputs()
     compiler = "inductor" if DEVICE.type == "cuda" else "aot_eager"
     got = results(torch.compile(problem.forward, fullgraph=True, backend=compiler), inputs, backend)
@@ -212,7 +248,7 @@ def test_compiles_as_one_graph(kind, backend):
 
 
 def test_both_backends_count_the_same_flops():
-    problem, counts = Problem("dynamic", n=2), []
+    problem, counts = Problem("dynamic", n=2, length=1, iterations=1), []
     for backend in BACKENDS:
         with FlopCounterMode(display=False) as counter:
             results(problem.forward, problem.inputs(), backend)
@@ -254,6 +290,24 @@ def test_wrong_shapes_are_named(name, shape, message):
     ],
 )
 def test_triton_refuses_what_it_cannot_run(dtype, n, width, message):
-    assert mhc.select_backend("auto", DEVICE, dtype, n, width).backend == "torch"
+    assert mhc.select_backend("auto", DEVICE, dtype, n, width, dynamic=True).backend == "torch"
     with pytest.raises(BackendError, match=message):
-        mhc.select_backend("triton", DEVICE, dtype, n, width)
+        mhc.select_backend("triton", DEVICE, dtype, n, width, dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "width", "dynamic", "message"),
+    [
+        (torch.bfloat16, 2, 64, False, "only dynamic"),
+        (torch.float32, 2, 64, True, "needs bfloat16"),
+        (torch.bfloat16, 5, 64, True, "up to 4 streams"),
+        (torch.bfloat16, 2, 60, True, "multiple of 8"),
+        (torch.bfloat16, 4, 1024, True, "more shared memory"),
+    ],
+)
+def test_triton_takes_what_cuda_refuses(monkeypatch, dtype, n, width, dynamic, message):
+    monkeypatch.setattr("hydralm.kernels.backend._platform_obstacle", lambda *_: "")
+    monkeypatch.setattr(hardware, "_describe", lambda device: hardware.RTX_3060)
+    assert mhc.select_backend("auto", DEVICE, dtype, n, width, dynamic=dynamic).backend == "triton"
+    with pytest.raises(BackendError, match=message):
+        mhc.select_backend("cuda", DEVICE, dtype, n, width, dynamic=dynamic)

@@ -188,6 +188,6 @@ def test_bad_settings_are_named(key, value):
 
 
 def test_an_unknown_backend_is_refused():
-    junction = make_junction(WIDTH, StreamsConfig(), Norm(WIDTH), backend="cuda")
+    junction = make_junction(WIDTH, StreamsConfig(), Norm(WIDTH), backend="tilelang")
     with pytest.raises(BackendError, match="auto, torch, triton"):
         junction.kernel_choices(DEVICE, torch.float32)

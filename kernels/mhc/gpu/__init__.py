@@ -1,1 +1,1 @@
-"""The Triton kernels of mHC and their launchers. Importing any of them imports Triton."""
+"""The GPU kernels of mHC and their launchers. All but `one_pass` and `strides` import Triton."""

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.mhc.gpu import tiles
-from hydralm.kernels.mhc.gpu.rows import load_shares, load_wide, row, strided
+from hydralm.kernels.mhc.gpu.rows import load_shares, load_wide, row
+from hydralm.kernels.mhc.gpu.strides import strided
 
 
 @triton.jit
@@ -26,11 +27,14 @@ def _weights(weights: tl.tensor, token: tl.tensor, N: tl.constexpr, BLOCK_N: tl.
 @triton.jit
 def _standardize(
     mixed: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTER: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row as (row − mean)·inverse_rms, and those two. The mean is 0 unless CENTER."""
+    mean = tl.zeros((mixed.shape[0], 1), tl.float32)
     if CENTER:
-        mixed = tl.where(inside, mixed - tl.sum(mixed, 1, keep_dims=True) / WIDTH, 0.0)
+        mean = tl.sum(mixed, 1, keep_dims=True) / WIDTH
+        mixed = tl.where(inside, mixed - mean, 0.0)
     inverse_rms = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) / WIDTH + eps)
-    return mixed * inverse_rms, inverse_rms
+    return mixed * inverse_rms, mean, inverse_rms
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -72,7 +76,8 @@ def extract_backward_kernel(
     d_carried_strides: tl.tuple,
     weights: tl.tensor,
     gain: tl.tensor,
-    d_input: tl.tensor,
+    d_streams: tl.tensor,
+    pullback: tl.tensor,
     d_weights: tl.tensor,
     d_norm: tl.tensor,
     length: tl.tensor,
@@ -81,7 +86,6 @@ def extract_backward_kernel(
     N: tl.constexpr,
     WIDTH: tl.constexpr,
     CENTER: tl.constexpr,
-    SPREAD: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     STAGES: tl.constexpr,
@@ -102,22 +106,24 @@ def extract_backward_kernel(
             carried = load_wide(row(d_carried, d_carried_strides, length, token, stream) + column, live)
         shares = _weights(weights, token, N, BLOCK_N)
         if gain is not None:
-            unit, inverse_rms = _standardize(
-                tl.sum(shares * x, 0, keep_dims=True), inside, eps, WIDTH, CENTER
-            )
+            mixed = tl.sum(shares * x, 0, keep_dims=True)
+            unit, mean, inverse_rms = _standardize(mixed, inside, eps, WIDTH, CENTER)
             d_gain += grad * unit
             d_bias += grad
             grad *= gains
-            if CENTER:
-                grad -= tl.sum(grad, 1, keep_dims=True) / WIDTH
-            grad = (grad - unit * (tl.sum(grad * unit, 1, keep_dims=True) / WIDTH)) * inverse_rms
-        if SPREAD:
+            along = tl.sum(grad * unit, 1, keep_dims=True) / WIDTH
+            level = tl.sum(grad, 1, keep_dims=True) / WIDTH if CENTER else 0.0
+            grad = (grad - unit * along - level) * inverse_rms
+            if pullback is not None:
+                slope = -along * inverse_rms * inverse_rms
+                term = tl.arange(0, 4)[None, :]
+                terms = tl.where(term == 1, slope, -slope * mean - level * inverse_rms)
+                tl.store(pullback + index * 4 + term, tl.where(term == 0, inverse_rms, terms))
+        if d_streams is not None:
             spread = shares * grad
             if d_carried is not None:
                 spread += carried
-            tl.store(d_input + (index * N + stream) * WIDTH + column, spread, live)
-        else:
-            tl.store(d_input + index * WIDTH + column, grad, inside)
+            tl.store(d_streams + (index * N + stream) * WIDTH + column, spread, live)
         if weights is not None:
             tl.store(d_weights + index * N + stream, tl.sum(x * grad, 1, keep_dims=True), stream < N)
 
@@ -152,16 +158,17 @@ def extract_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns a gradient of the input, that of the weights, and partial sums of the norm's.
 
-    With `spread` the first is that of the streams, `d_carried` included. Otherwise it is that of their
-    weighted sum, for a later kernel to spread.
+    With `spread` the first is that of the streams, `d_carried` included. Otherwise it is the norm's
+    "pullback" (a, b, c, padding) for each token, from which a later kernel rebuilds the gradient of
+    the weighted sum u as a·gain·d_out + b·u + c. Without a norm it is left unwritten.
     """
     batch, length, n, width = streams.shape
     per_multiprocessor, settings = tiles.extract_backward(
         streams, operands=n + 1 + n * (d_carried is not None)
     )
     programs = min(batch * length, per_multiprocessor * gpu_of(streams.device).multiprocessors)
-    d_input = streams.new_empty(streams.shape if spread else d_out.shape)
     d_weights = streams.new_empty(batch, length, n, dtype=torch.float32)
+    d_input = streams.new_empty(streams.shape) if spread else d_weights.new_empty(batch, length, 4)
     d_norm = d_weights.new_empty(programs, ((gain is not None) + (bias is not None)) * width)
     extract_backward_kernel[(programs,)](
         *strided(streams),
@@ -169,14 +176,13 @@ def extract_backward(
         *((None, None) if d_carried is None else strided(d_carried)),
         weights,
         gain,
-        d_input,
+        *((d_input, None) if spread else (None, d_input)),
         d_weights,
         d_norm,
         length,
         batch * length,
         eps,
         CENTER=bias is not None,
-        SPREAD=spread,
         **settings,
     )
     return d_input, d_weights, d_norm

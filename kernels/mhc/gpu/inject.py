@@ -1,4 +1,4 @@
-"""Write a sublayer's update into the streams, remixing them if there is a `comb`. A program takes one token."""
+"""Write a sublayer's update into the streams, remixed if there is a `comb`. A program takes one token."""
 
 import torch
 import triton
@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from hydralm.kernels.mhc.gpu import tiles
-from hydralm.kernels.mhc.gpu.rows import load_shares, load_wide, row, strided
+from hydralm.kernels.mhc.gpu.rows import load_shares, load_wide, row
+from hydralm.kernels.mhc.gpu.strides import strided
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -93,7 +94,7 @@ def inject_forward(streams: Tensor, update: Tensor, post: Tensor, comb: Tensor |
 def inject_backward(
     d_out: Tensor, streams: Tensor | None, update: Tensor, post: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the update, of post and of comb. Only the last needs `streams`, and is empty without."""
+    """The gradients of the update, of post and of comb. The last is empty without `streams`."""
     batch, length, n, width = d_out.shape
     d_update = update.new_empty(update.shape)
     d_post = post.new_empty(post.shape, dtype=torch.float32)

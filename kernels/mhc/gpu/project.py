@@ -11,16 +11,8 @@ from torch import Tensor
 
 from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.mhc.gpu import tiles
-from hydralm.kernels.mhc.gpu.rows import load_wide, row, strided
-
-INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETING:  # The interpreter multiplies the bit patterns of bf16 values.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)
+from hydralm.kernels.mhc.gpu.rows import dot, load_columns, load_streams, load_wide, row, weighted_sum
+from hydralm.kernels.mhc.gpu.strides import strided
 
 
 @triton.jit(do_not_specialize=["length", "tokens"])
@@ -43,7 +35,9 @@ def project_forward_kernel(
     token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     rows = tl.arange(0, BLOCK_R)[None, :]
     products = tl.zeros((BLOCK_T, BLOCK_R), tl.float32)
-    squares = tl.zeros((BLOCK_T, 1), tl.float32)
+    # The sums of squares are this one's diagonal. Were x also read outside a dot, Triton 3.6 would
+    # give it one buffer too few, and refill it under a running wgmma.
+    gram = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
     blocks: tl.constexpr = (WIDTH + BLOCK_D - 1) // BLOCK_D
     for step in range(N * blocks):
         stream = step // blocks
@@ -52,9 +46,9 @@ def project_forward_kernel(
         x_pointers = row(streams, strides, length, token, stream) + column[None, :]
         x = tl.load(x_pointers, (token < tokens) & inside[None, :], other=0.0)
         fn_pointers = fn + (rows * N + stream) * WIDTH + column[:, None]
-        products = _dot(x, tl.load(fn_pointers, (rows < ROWS) & inside[:, None], other=0.0), products)
-        wide = x.to(tl.float32)
-        squares += tl.sum(wide * wide, 1, keep_dims=True)
+        products = dot(x, tl.load(fn_pointers, (rows < ROWS) & inside[:, None], other=0.0), products)
+        gram = dot(x, tl.trans(x), gram)
+    squares = tl.sum(tl.where(token == tl.trans(token), gram, 0.0), 1, keep_dims=True)
     inverse = tl.rsqrt(squares / (N * WIDTH) + eps)
     tl.store(mixes + token.to(tl.int64) * ROWS + rows, products * inverse, (token < tokens) & (rows < ROWS))
     tl.store(inverse_rms + token, inverse, token < tokens)
@@ -66,7 +60,10 @@ def project_backward_kernel(
     strides: tl.tuple,
     d_written: tl.tensor,
     d_written_strides: tl.tuple,
-    d_mixed: tl.tensor,
+    d_out: tl.tensor,
+    d_out_strides: tl.tuple,
+    gain: tl.tensor,
+    pullback: tl.tensor,
     d_products: tl.tensor,
     radial: tl.tensor,
     fn: tl.tensor,
@@ -82,13 +79,17 @@ def project_backward_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     inside = column < WIDTH
     rows = tl.arange(0, BLOCK_R)
     fn_offsets, fn_mask = rows[:, None] * N * WIDTH + column, (rows[:, None] < ROWS) & inside
-    fn_tiles, fn_sums = (), ()
+    if gain is not None:
+        gains = load_wide(gain + column, inside)
+    fn_tiles: tl.tuple = ()
+    fn_sums: tl.tuple = ()
     for i in tl.static_range(N):
         fn_tiles += (tl.load(fn + fn_offsets + i * WIDTH, fn_mask, other=0.0),)
         fn_sums += (tl.zeros((BLOCK_D, BLOCK_R), tl.float32),)
@@ -102,24 +103,31 @@ def project_backward_kernel(
         d_product = tl.load(
             d_products + index * ROWS + rows[None, :], present & (rows[None, :] < ROWS), other=0.0
         )
-        d_mix = load_wide(d_mixed + index * WIDTH + column, live)
         shrink = load_wide(radial + index, present) * (1 / (N * WIDTH))
-        d_targets, new_sums = (), ()
+        shares = load_columns(pre + index * N, present, N, BLOCK_N)
+        xs = load_streams(streams, strides, length, token, column, live, N)
         if comb is not None:
-            for j in tl.static_range(N):
-                d_targets += (load_wide(row(d_written, d_written_strides, length, token, j) + column, live),)
+            d_targets = load_streams(d_written, d_written_strides, length, token, column, live, N)
+            combs = load_columns(comb + index * N * N, present, N * N, BLOCK_N * BLOCK_N)
+
+        d_mixed = load_wide(row(d_out, d_out_strides, length, token) + column, live)
+        if gain is not None:
+            a, b, c, _ = load_columns(pullback + index * 4, present, 4, 4)
+            d_mixed = a * gains * d_mixed + b * weighted_sum(shares, xs) + c
+
+        earlier, fn_sums = fn_sums, ()
         for i in tl.static_range(N):
-            x = tl.load(row(streams, strides, length, token, i) + column, live, other=0.0)
-            grad = shrink * x.to(tl.float32) + load_wide(pre + index * N + i, present) * d_mix
-            for j in tl.static_range(len(d_targets)):
-                grad += load_wide(comb + (index * N + i) * N + j, present) * d_targets[j]
-            tl.store(d_streams + (index * N + i) * WIDTH + column, _dot(d_product, fn_tiles[i], grad), live)
-            new_sums += (_dot(tl.trans(x), d_product, fn_sums[i]),)
-        fn_sums = new_sums
+            grad = shrink * xs[i].to(tl.float32) + shares[i] * d_mixed
+            if comb is not None:
+                for j in tl.static_range(N):
+                    grad += combs[i * N + j] * d_targets[j].to(tl.float32)
+            tl.store(d_streams + (index * N + i) * WIDTH + column, dot(d_product, fn_tiles[i], grad), live)
+            # Subtracted, so that the wgmma ends before its operands are refilled: see `gram` above.
+            fn_sums += (earlier[i] - dot(tl.trans(xs[i]), d_product, None),)
 
     partial = d_fn + tl.program_id(1).to(tl.int64) * ROWS * N * WIDTH + fn_offsets
     for i in tl.static_range(N):
-        tl.store(partial + i * WIDTH, tl.trans(fn_sums[i]), fn_mask)
+        tl.store(partial + i * WIDTH, -tl.trans(fn_sums[i]), fn_mask)
 
 
 def project_forward(streams: Tensor, fn: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -136,7 +144,9 @@ def project_forward(streams: Tensor, fn: Tensor, eps: float) -> tuple[Tensor, Te
 
 def project_backward(
     d_written: Tensor | None,
-    d_mixed: Tensor,
+    d_out: Tensor,
+    gain: Tensor | None,
+    pullback: Tensor,
     d_products: Tensor,
     radial: Tensor,
     streams: Tensor,
@@ -144,7 +154,7 @@ def project_backward(
     pre: Tensor,
     comb: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The streams' whole gradient, through the write, the read and the projection; and partial sums of fn's."""
+    """The streams' whole gradient (through write, read and projection), and partial sums of fn's."""
     batch, length, _, width = streams.shape
     per_multiprocessor, settings = tiles.project_backward(streams, len(fn))
     column_blocks = triton.cdiv(width, settings["BLOCK_D"])
@@ -155,7 +165,9 @@ def project_backward(
     project_backward_kernel[(column_blocks, walkers)](
         *strided(streams),
         *((None, None) if d_written is None else strided(d_written)),
-        d_mixed,
+        *strided(d_out),
+        gain,
+        pullback,
         d_products,
         radial,
         fn,

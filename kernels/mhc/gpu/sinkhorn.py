@@ -18,19 +18,19 @@ def _start(logits: tl.tensor, eps: tl.tensor, N: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def _normalize(matrix: tl.tensor, eps: tl.tensor, ITERATIONS: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
-    """Columns first and last, rows in between. Also returns each step's divisors."""
-    divisors = ()
-    for step in tl.static_range(2 * ITERATIONS - 1):
-        divisor = tl.sum(matrix, 1 + step % 2, keep_dims=True) + eps
-        matrix *= 1 / divisor
-        divisors += (divisor,)
-    return matrix, divisors
+def _normalize(matrix: tl.tensor, eps: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    divisor = tl.sum(matrix, AXIS, keep_dims=True) + eps
+    # These kernels are one long chain of such steps, and a division takes several times the instructions.
+    root = tl.rsqrt(divisor)
+    return matrix * (root * root), divisor
 
 
 @triton.jit
 def sinkhorn(logits: tl.tensor, eps: tl.tensor, N: tl.constexpr, ITERATIONS: tl.constexpr) -> tl.tensor:
-    return _normalize(_start(logits, eps, N)[1], eps, ITERATIONS)[0]
+    matrix = _normalize(_start(logits, eps, N)[1], eps, 1)[0]
+    for _ in range(ITERATIONS - 1):
+        matrix = _normalize(_normalize(matrix, eps, 2)[0], eps, 1)[0]
+    return matrix
 
 
 @triton.jit
@@ -39,7 +39,11 @@ def sinkhorn_gradient(
 ) -> tl.tensor:
     """Runs the steps again, then undoes them one by one, so that only their divisors are kept."""
     softmax, first = _start(logits, eps, N)
-    matrix, divisors = _normalize(first, eps, ITERATIONS)
+    matrix = first
+    divisors: tl.tuple = ()
+    for step in tl.static_range(2 * ITERATIONS - 1):
+        matrix, divisor = _normalize(matrix, eps, 1 + step % 2)
+        divisors += (divisor,)
     # The gradient of the matrix's logarithm passes through a step without a division.
     d_log = d_matrix * matrix
     for step in tl.static_range(2 * ITERATIONS - 2, -1, -1):

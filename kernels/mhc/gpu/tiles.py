@@ -10,11 +10,12 @@ Settings = dict[str, int]
 # One 16-byte access for each thread of a warp, in bf16.
 COLUMNS_PER_WARP = 256
 MIN_DOT = 16
+SCRATCH_BYTES = 8192
 
 
-def _rows(n: int, width: int, columns: int, columns_per_warp: int = COLUMNS_PER_WARP) -> Settings:
+def _rows(n: int, width: int, columns: int) -> Settings:
     block_d = next_power_of_2(columns)
-    warps = min(16, max(1, block_d // columns_per_warp))
+    warps = min(16, max(1, block_d // COLUMNS_PER_WARP))
     return {"N": n, "WIDTH": width, "BLOCK_N": next_power_of_2(n), "BLOCK_D": block_d, "num_warps": warps}
 
 
@@ -26,7 +27,7 @@ def extract_backward(streams: Tensor, operands: int) -> tuple[int, Settings]:
     """Also the programs for each multiprocessor. `operands` is the number of rows loaded for a token."""
     n, width = streams.shape[2:]
     settings = _rows(n, width, width)
-    programs = max(1, 16 // settings["num_warps"])
+    programs = max(1, 12 // settings["num_warps"])
     stage_bytes = 2 * operands * settings["BLOCK_D"] * streams.element_size()
     pipelined = programs * 2 * stage_bytes <= gpu_of(streams.device).shared_memory
     return programs, settings | {"STAGES": 3 if pipelined else 1}
@@ -37,12 +38,12 @@ def inject_forward(n: int, width: int) -> Settings:
 
 
 def inject_backward(n: int, width: int) -> Settings:
-    return _rows(n, width, min(width, 1024), 512 if n <= 4 else 256)
+    return _rows(n, width, min(width, 1024))
 
 
 def dynamic_maps(n: int) -> Settings:
     block_n = next_power_of_2(n)
-    return {"N": n, "BLOCK_N": block_n, "BLOCK_T": min(32, 512 // block_n**2), "num_warps": 1}
+    return {"N": n, "BLOCK_N": block_n, "BLOCK_T": min(32, 128 // block_n**2), "num_warps": 1}
 
 
 def _projection(streams: Tensor, rows: int) -> Settings:
@@ -58,7 +59,14 @@ def project_forward(streams: Tensor, rows: int) -> Settings:
 
 def project_backward(streams: Tensor, rows: int) -> tuple[int, Settings]:
     """Also the programs for each multiprocessor."""
-    settings = _projection(streams, rows)
-    if rows <= 32 and streams.element_size() == 2:
-        return 2, settings | {"BLOCK_T": 16, "BLOCK_D": 64, "STAGES": 3, "num_warps": 4}
-    return 1, settings | {"BLOCK_T": 16, "BLOCK_D": 16, "STAGES": 1, "num_warps": 8}
+    (n, width), size = streams.shape[2:], streams.element_size()
+    settings, block_n = _projection(streams, rows), next_power_of_2(n)
+    block_r, shared_memory = settings["BLOCK_R"], gpu_of(streams.device).shared_memory
+    # fn's gradient takes up to 64 registers of each thread.
+    block_d = min(128, next_power_of_2(width), 64 * 256 // (block_n * block_r))
+    block_d = max(MIN_DOT, block_d * 2 // size // (1 if shared_memory >= 160 * 1024 else 2))
+    stage_bytes = MIN_DOT * (size * ((2 * n + 1) * block_d + block_r) + 4 * (block_n**2 + block_n + 5))
+    free_bytes = shared_memory - size * n * block_r * block_d - SCRATCH_BYTES
+    stages = min(3, 1 + free_bytes // stage_bytes)
+    blocks = {"BLOCK_N": block_n, "BLOCK_T": MIN_DOT, "BLOCK_D": block_d}
+    return 1, settings | blocks | {"STAGES": stages, "num_warps": 8}
