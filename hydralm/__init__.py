@@ -1,7 +1,7 @@
 """A trainer for hybrid language models.
 
-The public API is the names below, `hydralm.ops` and `hydralm.layers`. The names are imported on
-first use, since PyTorch and Megatron take seconds and `hydralm --help` needs neither.
+The public API is the names below, `hydralm.ops`, `hydralm.layers` and `hydralm.specs`. The names are
+imported on first use, since PyTorch and Megatron take seconds and `hydralm --help` needs neither.
 """
 
 import importlib

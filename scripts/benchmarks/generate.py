@@ -31,23 +31,25 @@ def _model(config: ModelConfig, kernels: KernelConfig) -> HydraLM:
 def generate(*overrides: str, compile: bool = True) -> Workload:
     config = load_config(["model=hydra_base", *overrides])
     fallbacks = KernelConfig(**dict.fromkeys(dataclasses.asdict(config.kernels), "torch"))
-    reference = _model(config.model, fallbacks)
+    model, reference = _model(config.model, config.kernels), _model(config.model, fallbacks)
     prompt = torch.randint(config.model.vocab_size, (PROMPT_TOKENS,)).tolist()
 
-    def start(model: HydraLM) -> Decoder:
+    def new_decoder(model: HydraLM) -> Decoder:
         return Decoder(model, [prompt], MAX_TOKENS, SAMPLING, compile=compile)
 
-    ours = start(_model(config.model, config.kernels))
-
     def check() -> None:
-        steps = [(ours.step()[0], ours.logits.clone()) for _ in range(CHECKED_STEPS)]
+        decoder = new_decoder(model)
+        steps = [(decoder.step()[0], decoder.logits.clone()) for _ in range(CHECKED_STEPS)]
         tokens, logits = zip(*steps, strict=True)
         text = torch.tensor([[*prompt, *tokens[:-1]]], device=reference.device)
         expected = reference(text, state=reference.new_state(*text.shape))[0, -CHECKED_STEPS:]
         require_close({"logits": torch.cat(logits)}, {"logits": expected}, MODEL_TOLERANCE)
 
+    ours, fallback = new_decoder(model), new_decoder(reference)
+    for decoder in (ours, fallback):
+        decoder.step()  # reads the prompt
     # A decoder replays a CUDA graph of its own.
-    return Workload(ours.step, check, fallback=start(reference).step, graphed=False)
+    return Workload(ours.step, check, fallback=fallback.step, graphed=False)
 
 
 CASES = {

@@ -7,6 +7,7 @@ import pytest
 
 import hydralm
 from hydralm import layers, ops
+from tests.support.docs import python_examples
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
@@ -16,7 +17,7 @@ def test_the_examples_run(run, tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs" / "first").symlink_to(run)
     monkeypatch.chdir(tmp_path)
-    examples, names = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), {"__name__": "examples"}
+    examples, names = python_examples("api.md"), {"__name__": "examples"}
     assert examples
     for example in examples:
         exec(compile(example, "docs/api.md", "exec"), names)
