@@ -1,10 +1,12 @@
 """Resizing a model until it costs as much as another, in active parameters or in FLOPs."""
 
+import copy
+import functools
 from collections.abc import Mapping
 
 import torch
 
-from hydralm.config.overrides import flatten, nest, to_run_config
+from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
 from hydralm.console import console
 from hydralm.kernels.mxfp4 import BLOCK
@@ -39,7 +41,7 @@ def matched(config: RunConfig, reference: RunConfig | None) -> RunConfig:
         )
     changes = "".join(f", {key}={size}" for key, size in sizes.items())
     console.print(f"Matched in {match.by}: {cost:,} for a target of {target:,}{changes}.")
-    return _changed(config, sizes)
+    return with_changes(config, sizes)
 
 
 def _solve(config: RunConfig, target: int) -> dict[str, int]:
@@ -63,7 +65,7 @@ def _solve(config: RunConfig, target: int) -> dict[str, int]:
 def _cost(config: RunConfig, changes: Mapping[str, object]) -> int:
     if config.task.name:
         changes = {**changes, "model.vocab_size": Task(config.task).tokenizer.vocab_size}
-    model = meta_model(_changed(config, changes).model, KernelConfig(), torch.device("cpu"))
+    model = meta_model(with_changes(config, changes).model, KernelConfig(), torch.device("cpu"))
     if config.match.by == "active_parameters":
         return size_of(model).active_parameters
     if config.train.seq_len is None:
@@ -71,5 +73,9 @@ def _cost(config: RunConfig, changes: Mapping[str, object]) -> int:
     return flops_per_token(model, config.train.seq_len)
 
 
-def _changed(config: RunConfig, changes: Mapping[str, object]) -> RunConfig:
-    return to_run_config(nest({**flatten(config), **changes}))
+def with_changes(config: RunConfig, changes: Mapping[str, object]) -> RunConfig:
+    config = copy.deepcopy(config)
+    for key, value in changes.items():
+        *sections, name = key.split(".")
+        setattr(functools.reduce(getattr, sections, config), name, value)
+    return config

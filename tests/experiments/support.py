@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import functools
 import struct
 from dataclasses import asdict
 
@@ -13,6 +12,7 @@ from hydralm import cli
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
 from hydralm.experiments.jobs import Job
+from hydralm.experiments.matching import with_changes
 from hydralm.runs.files import to_json
 
 TINY_TASK = ["model=hydra_tiny", "data=parity", "train.seq_len=8", "train.batch_size=2", "train.steps=2"]
@@ -46,10 +46,7 @@ def statuses(sweep):
 
 def write_job(sweep, settings, score, **summary):
     """A job that ended with `score` bits per byte, or that failed before it began if that is None."""
-    config = RunConfig()
-    for key, value in (PINNED | settings).items():
-        *sections, name = key.split(".")
-        setattr(functools.reduce(getattr, sections, config), name, value)
+    config = with_changes(RunConfig(), PINNED | settings)
     number = len(list(sweep.glob("*/job.json")))
     job = Job(sweep / f"job-{number}")
     job.path.mkdir(parents=True)

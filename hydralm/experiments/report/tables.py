@@ -138,6 +138,7 @@ def _cost(comparison: Comparison) -> Table:
             "FLOPs a token": _count(arm, "flops_per_token"),
             **{m.label: _number(arm.mean(m.key), m.format) for m in (SPEED, MFU, MEMORY)},
             "first step, s": _number(arm.mean("first_step_time"), ".1f"),
+            "ops on torch": _fallbacks(arm) or None,
         }
         for arm in comparison.finished_arms
     ]
@@ -148,6 +149,15 @@ def _cost(comparison: Comparison) -> Table:
         "Memory is measured on GPUs, and MFU on those whose peak is known."
     )
     return Table("cost", "Size, speed and memory", note, rows)
+
+
+def _fallbacks(arm: Arm) -> str:
+    backends = [
+        item for run in arm.finished for item in run.summary.items() if item[0].startswith("kernels.")
+    ]
+    return ", ".join(
+        sorted({key.removeprefix("kernels.") for key, backend in backends if backend == "torch"})
+    )
 
 
 def _learning_rates(comparison: Comparison) -> Table:
