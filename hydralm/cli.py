@@ -61,4 +61,5 @@ def quieten_dependencies() -> None:
     )  # on Transformer Engine and Apex, which we do not use
     warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")  # fp32 is on purpose
     warnings.filterwarnings("ignore", message=r"\s*Online softmax is disabled")  # of a 2 × 2 matrix
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # of PyTorch, by PyTorch
     logging.getLogger("megatron").setLevel(logging.ERROR)

@@ -94,7 +94,8 @@ class _ReadSlot(nn.Module):
         self.junction = junction
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Any, Junction]:
-        return *self.junction.read(_from_megatron(hidden, self.width)), self.junction
+        streams = hidden.transpose(0, 1).unflatten(2, (-1, self.width))
+        return *self.junction.read(streams), self.junction
 
 
 class _MixerSlot(nn.Module):
@@ -120,16 +121,9 @@ def _write(
     mixed: tuple[Tensor, Routing | None, Any, Junction], residual: Tensor, dropout: float
 ) -> LayerOutput:
     update, routing, carry, junction = mixed
-    streams = _to_megatron(junction.write(carry, update))
+    # Not in Megatron's layout: compiled code would copy the gradient of a transposed output.
+    streams = junction.write(carry, update)
     return LayerOutput(streams, routing, update.detach(), tuple(part.detach() for part in carry.maps))
-
-
-def _to_megatron(streams: Tensor) -> Tensor:
-    return streams.flatten(2).transpose(0, 1)
-
-
-def _from_megatron(hidden: Tensor, width: int) -> Tensor:
-    return hidden.transpose(0, 1).unflatten(2, (-1, width))
 
 
 def build_layer(
@@ -165,5 +159,5 @@ def mixer_of(layer: MambaLayer) -> Any:
 def run_layer(layer: MambaLayer, streams: Tensor, doc_ids: Tensor | None, state: Any = None) -> LayerOutput:
     """Streams go in and come out as [batch, seq, n, width]. Megatron's layout is only a view of them."""
     packing = PackedDocuments(doc_ids=doc_ids)
-    output = layer(_to_megatron(streams), inference_context=state, packed_seq_params=packing)
-    return LayerOutput(_from_megatron(output.streams, streams.shape[-1]), *output[1:])
+    hidden = streams.flatten(2).transpose(0, 1)
+    return layer(hidden, inference_context=state, packed_seq_params=packing)

@@ -1,16 +1,20 @@
 """Regions: classes of structurally equal sublayers, which share one compiled graph and one cost."""
 
 import functools
+import hashlib
 from collections.abc import Collection
+from pathlib import Path
 
 import torch
+import torch._functorch.config
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from hydralm.kernels import backend as kernel_backend
 from hydralm.model.registry import MIXERS
 from hydralm.model.stack import HydraLM
 
-__all__ = ["compile_model", "compiled_graphs", "find_regions", "recompute_regions"]
+__all__ = ["compile_model", "compiled_graphs", "find_regions", "kernel_source_digest", "recompute_regions"]
 
 # Every layer is a MambaLayer, so all the regions' graphs count against that one forward's limit.
 GRAPHS_PER_FUNCTION = 64
@@ -34,6 +38,9 @@ def compile_model(
     if mode == "none":
         return
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, GRAPHS_PER_FUNCTION)
+    # PyTorch's disk cache does not notice a change to a custom op's fake or backward formula.
+    torch.compiler.config.cache_key_tag = kernel_source_digest()
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False, backend=backend)
     if mode == "full":
         model.loss = compiled(model.loss)  # type: ignore[method-assign]
@@ -51,6 +58,12 @@ def recompute_regions(model: HydraLM, names: Collection[str]) -> None:
             member.forward = functools.partial(  # type: ignore[method-assign]
                 checkpoint, member.forward, use_reentrant=False, preserve_rng_state=False
             )
+
+
+@functools.cache
+def kernel_source_digest() -> str:
+    sources = sorted(Path(kernel_backend.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 
 def compiled_graphs() -> int:

@@ -19,17 +19,23 @@ from hydralm.training import display
 from hydralm.training.faults import explaining_out_of_memory
 from hydralm.training.loop import run_steps
 from hydralm.training.metrics import MetricsLog, Throughput
+from hydralm.training.passes import forward_only, micro_batches
 from hydralm.training.setup import Setup, set_up
 from hydralm.training.signals import StopRequest
 from hydralm.training.summary import results_of
 from hydralm.training.tracking import Tracker
 from hydralm.training.trainer import Trainer, build_trainer
 from hydralm.training.validation import validate
+from hydralm.training.warmup import WarmUp
 
 
 def train(config: RunConfig, typed: Collection[str] = ()) -> dict[str, Any]:
     """Run or resume, and return the summary. `typed` holds the keys that the user set."""
-    with join_world(pick_device(config.device)) as world, ExitStack() as locks:
+    with (
+        join_world(pick_device(config.device)) as world,
+        ExitStack() as locks,
+        closing(WarmUp(world)) as warm_up,
+    ):
         # A folder is made only once the run has passed its checks, but one that exists is locked first.
         existing = (
             RunFolder(config.run_dir) if config.run_dir and RunFolder(config.run_dir).path.exists() else None
@@ -50,8 +56,8 @@ def train(config: RunConfig, typed: Collection[str] = ()) -> dict[str, Any]:
             _record_start(setup, folder)
             return folder
 
-        setup = set_up(config, typed, world.from_leader(find_checkpoint), world)
-        return _run(setup, world.from_leader(begin), world)
+        setup = set_up(config, typed, world.from_leader(find_checkpoint), world, warm_up)
+        return _run(setup, world.from_leader(begin), world, warm_up)
 
 
 def _record_start(setup: Setup, folder: RunFolder) -> None:
@@ -63,7 +69,7 @@ def _record_start(setup: Setup, folder: RunFolder) -> None:
     folder.rewind_metrics(setup.checkpoint.step if setup.checkpoint else 0)
 
 
-def _run(setup: Setup, folder: RunFolder, world: World) -> dict[str, Any]:
+def _run(setup: Setup, folder: RunFolder, world: World, warm_up: WarmUp) -> dict[str, Any]:
     config = setup.config
     model = meta_model(config.model, config.kernels, world.device)
     size, choices = size_of(model), model.kernel_choices(world.device)
@@ -85,6 +91,7 @@ def _run(setup: Setup, folder: RunFolder, world: World) -> dict[str, Any]:
         with explaining_out_of_memory(config), StopRequest() as stop:
             weights = setup.source.read_weights if setup.source else None
             trainer = build_trainer(model, config, setup.plan, setup.layout, world, weights)
+            _get_ready(trainer, setup, warm_up)
             _train(trainer, setup, folder, tracker, stop)
         stopped = {"status": "interrupted", "signal": stop.signal or signal.SIGTERM}
         summary |= stopped if trainer.steps_done < setup.plan.steps else {"status": "finished"}
@@ -109,13 +116,23 @@ def _run(setup: Setup, folder: RunFolder, world: World) -> dict[str, Any]:
     return summary
 
 
-def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest) -> None:
-    config, plan, world = setup.config, setup.plan, trainer.world
+def _get_ready(trainer: Trainer, setup: Setup, warm_up: WarmUp) -> None:
     if setup.checkpoint is not None:
         trainer.restore(setup.checkpoint)
         console.print(f"Resuming from {setup.checkpoint.path}.")
-    if config.compile.mode != "none" and trainer.steps_done < plan.steps:
-        console.print("The first step compiles the model.")
+    if setup.config.compile.mode != "none" or trainer.world.device.type == "cuda":
+        console.print("Compiling. This is quicker once the caches are warm.")
+    if warm_up.running:
+        # Tracing the model is work that only this process can do, and a forward pass takes little memory.
+        rows = setup.plan.micro_batch_size
+        (part,) = micro_batches(setup.train_samples.batch(range(rows)), rows, trainer.world.device)
+        with forward_only():
+            trainer.model.loss(*part)
+        warm_up.wait()
+
+
+def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest) -> None:
+    config, plan, world = setup.config, setup.plan, trainer.world
     if setup.source is not None:
         scores = validate(trainer.model, setup.validation_samples, plan.micro_batch_size, world)
         display.show_validation(0, scores)

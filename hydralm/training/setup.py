@@ -21,6 +21,7 @@ from hydralm.runs.folder import RunFolder
 from hydralm.runs.resume import inherit_defaults, refusal, require_same_run
 from hydralm.runs.source import Source, adopt_architecture, open_source
 from hydralm.tasks import HeldOutSamples, Task, TaskSamples
+from hydralm.training.warmup import WarmUp
 
 
 @dataclass
@@ -36,7 +37,9 @@ class Setup:
     record: dict[str, Any]  # for run.json
 
 
-def set_up(config: RunConfig, typed: Collection[str], checkpoint: Checkpoint | None, world: World) -> Setup:
+def set_up(
+    config: RunConfig, typed: Collection[str], checkpoint: Checkpoint | None, world: World, warm_up: WarmUp
+) -> Setup:
     """`typed` holds the keys that the user set. Nothing is written to the run folder."""
     source = tokenizer = recorded = None
     record: dict[str, Any] = {"wandb_id": secrets.token_hex(6)}
@@ -61,6 +64,8 @@ def set_up(config: RunConfig, typed: Collection[str], checkpoint: Checkpoint | N
     if recorded:
         require_same_run(config, recorded)
     _check_model(config, world.device)
+    if not fit_micro_batch:
+        warm_up.start(config, plan)
 
     corpus: Corpus | Task = (
         Task(config.task, tokenizer)
@@ -79,6 +84,7 @@ def set_up(config: RunConfig, typed: Collection[str], checkpoint: Checkpoint | N
 
         rows = world.from_leader(lambda: fitting_micro_batch(config, layout, world.device))
         config.train.micro_batch_size, plan = rows, replace(plan, micro_batch_size=rows)
+        warm_up.start(config, plan)
     train_samples = corpus.train_samples(plan.seq_len, config.seed)
     validation_samples = corpus.validation_samples(plan.seq_len, plan.eval_tokens)
     return Setup(config, plan, layout, corpus, train_samples, validation_samples, checkpoint, source, record)

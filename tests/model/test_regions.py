@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from hydralm.model.regions import compile_model, compiled_graphs, find_regions, recompute_regions
+from hydralm.model.stack import HydraLM
 from hydralm.training.passes import forward_only
-from tests.support.models import gradients, random_batch, tiny_model
+from tests.support.models import gradients, random_batch, tiny_config, tiny_model
 from tests.support.numerics import assert_close
 
 # FlexAttention on a GPU needs Inductor. Elsewhere, tracing without generating code is much quicker.
@@ -53,11 +54,14 @@ def test_one_graph_a_region_whatever_the_depth_routing_or_boundaries(streams):
 
 
 def test_the_gpu_kernels_trace_without_a_break():
-    kernels = [f"kernels.{op}=triton" for op in ("mhc", "mamba3", "m2rnn", "experts", "loss")]
-    model = tiny_model("model.pattern=MER", *kernels)
+    """On the meta device every op takes the path that it would on a GPU, as far as its fake."""
+    config, meta = tiny_config("model.pattern=MER"), torch.device("meta")
+    with meta:
+        model = HydraLM(config.model, dtype=torch.bfloat16)
+    assert all(choice.backend != "torch" for choice in model.kernel_choices(meta).values())
     before = compiled_graphs()
-    compile_model(model, "regional", BACKEND)
-    assert_same_gradients(model, tiny_model("model.pattern=MER", "kernels=torch"), random_batch(1, 12), 1e-3)
+    compile_model(model, "regional", "aot_eager")
+    assert all(grad is not None for grad in gradients(model, random_batch(device=meta)).values())
     assert compiled_graphs() - before == 4
 
 

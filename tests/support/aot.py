@@ -57,7 +57,8 @@ def compile_here(workload, architecture):
 
     def compile_only(function, *args, warmup, **kwargs):
         kernel = run(function, *args, warmup=True, **kwargs)
-        kernels[kernel.hash] = kernel
+        if kernel is not None:  # a cache hook may have taken it
+            kernels[kernel.hash] = kernel
         return kernel
 
     with (
