@@ -33,6 +33,9 @@ FINE_TUNING = (
     "train.seq_len=4096",
     "train.batch_size=1",
     "eval.tokens=8192",
+    # Compiling would take minutes. Recomputed streams save about as much memory.
+    "compile=none",
+    "model.streams.recompute=true",
 )
 
 
