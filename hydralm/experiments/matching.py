@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Mapping
 
 import torch
@@ -9,7 +10,6 @@ import torch
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
 from hydralm.console import console
-from hydralm.kernels.mxfp4 import BLOCK
 from hydralm.model.config import KernelConfig
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.model.settings import SettingError, require
@@ -17,8 +17,8 @@ from hydralm.model.stack import meta_model
 from hydralm.tasks import Task
 
 TOLERANCE = 0.02
-# Sizes stay multiples of what the kernels need.
-UNITS = {"model.moe.width": BLOCK, "model.moe.shared_width": 8, "model.mlp.width": 8}
+# A size that is a multiple of this stays one, so that every arm can take the same kernels.
+ALIGNMENTS = {"model.moe.width": 64, "model.moe.shared_width": 8, "model.mlp.width": 8}
 
 
 def matched(config: RunConfig, reference: RunConfig | None) -> RunConfig:
@@ -56,7 +56,7 @@ def _solve(config: RunConfig, target: int) -> dict[str, int]:
     shares = {key: share for key, share in shares.items() if share}
     sizes, missing = {}, float(target - cost)
     for key in list(shares):
-        scale, unit = 1 + missing / sum(shares.values()), UNITS.get(key, 1)
+        scale, unit = 1 + missing / sum(shares.values()), math.gcd(settings[key], ALIGNMENTS.get(key, 1))
         sizes[key] = unit * max(1, round(scale * settings[key] / unit)) if missing else settings[key]
         missing -= shares.pop(key) * (sizes[key] / settings[key] - 1)
     return sizes

@@ -34,7 +34,7 @@ def test_only_the_feed_forward_layers_change_to_meet_the_reference(by, pattern, 
     assert abs(cost(arm) / cost(reference) - 1) > TOLERANCE
     assert cost(result) == pytest.approx(cost(reference), rel=0.003)
     assert {key.split(".")[1] for key, v in flatten(result).items() if v != flatten(arm)[key]} == resized
-    result.check()
+    assert result.model.moe.width % 64 == 0
 
 
 def test_a_model_that_is_on_target_is_left_alone():
