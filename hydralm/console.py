@@ -43,19 +43,26 @@ class _PlainLines:
     def __init__(self, description: str, total: float | None, done: float) -> None:
         self.description = description
         self.total = total
-        self.done = self.done_at_last_line = done
+        self.done = done
+        self.done_at_last_line: float | None = None
         self.last_line = time.monotonic()
 
     def __call__(self, amount: float = 1, status: str = "") -> None:
         self.done += amount
         now = time.monotonic()
         finished = self.total is not None and self.done - amount < self.total <= self.done
-        if now - self.last_line < SECONDS_BETWEEN_LINES and not (finished and status):
+        first = self.done_at_last_line is None
+        if now - self.last_line < SECONDS_BETWEEN_LINES and not (status and (first or finished)):
             return
         parts = [self.description, f"{self.done / self.total:4.0%}" if self.total else f"{self.done:,.0f}"]
         if status:
             parts.append(status)
-        if self.total and self.done_at_last_line < self.done < self.total:
+        # The first line has no estimate, since its time includes any compilation.
+        if (
+            self.total
+            and self.done_at_last_line is not None
+            and self.done_at_last_line < self.done < self.total
+        ):
             pace = (now - self.last_line) / (self.done - self.done_at_last_line)
             parts.append(f"{timedelta(seconds=round(pace * (self.total - self.done)))} left")
         console.print("  ".join(parts))

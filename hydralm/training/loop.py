@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
@@ -32,11 +33,11 @@ def run_steps(
         clock.restart()
         for step, batch in prefetched(setup.train_samples, steps, plan.batch_size, world):
             clock.lap("time/data")
-            values = trainer.step(batch)
+            values, last = trainer.step(batch), step == plan.steps
             if due(step, config.logger.health_every):
                 values |= trainer.health(batch)
                 clock.lap("time/health")
-            if due(step, plan.eval_every) or step == plan.steps:
+            if due(step, plan.eval_every) or last:
                 scores = validate(trainer.model, setup.validation_samples, plan.micro_batch_size, world)
                 show_validation(step, scores)
                 values |= scores
@@ -46,13 +47,14 @@ def run_steps(
             stopping, hopeless = world.any(
                 stop.signal is not None, skips.in_a_row >= config.train.max_skipped_steps
             )
-            if due(step, plan.checkpoint_every) or step == plan.steps or stopping:
+            if hopeless or (last and not math.isfinite(values["val_loss"])):
+                log.flush()
+                give_up(trainer, batch, skips.in_a_row)
+            if due(step, plan.checkpoint_every) or last or stopping:
                 log.flush()  # a checkpoint is never ahead of the metrics
-                if not skips.in_a_row:
+                if last or not skips.in_a_row:  # weights under suspicion must not push out good ones
                     writer.save(step, trainer.state())
                     clock.lap("time/checkpoint")
-            if hopeless or (skips.in_a_row and step == plan.steps):
-                give_up(trainer, batch, skips.in_a_row)
             writer.raise_if_failed()
             profiler.after_step(batch)
             if stopping:
@@ -90,8 +92,8 @@ class SkipCounter:
 
 def give_up(trainer: Trainer, batch: Batch, skipped: int) -> NoReturn:
     fault = first_fault(trainer.model, batch, trainer.plan.micro_batch_size, trainer.world)
+    cause = f"after {skipped} non-finite steps in a row" if skipped > 1 else "with a loss that is not finite"
     raise UserError(
-        f"Stopped after {skipped} non-finite steps in a row. The first fault is in {fault}. "
-        "The checkpoints are from before these steps. "
+        f"Stopped {cause}. The first fault is in {fault}. The checkpoints are from before it. "
         "Try a lower optim.lr, or kernels=torch to rule out a kernel."
     )

@@ -147,6 +147,26 @@ def test_non_finite_steps_are_skipped_and_then_stop_the_run_at_the_faulty_sublay
     assert all(tensor.isfinite().all() for tensor in saved_tensors(tmp_path).values())
 
 
+def test_one_bad_step_is_only_skipped_even_if_it_is_the_last(runs, tmp_path, monkeypatch):
+    step = Trainer.step
+
+    def sabotaged(trainer, batch):
+        if trainer.steps_done == 5:
+            trainer.model.head.weight.register_hook(lambda grad: grad * math.inf)
+        return step(trainer, batch)
+
+    monkeypatch.setattr(Trainer, "step", sabotaged)
+    assert runs.train(tmp_path, "model.pattern=-")["status"] == "finished"
+    assert column(tmp_path, "skipped") == [False] * 5 + [True]
+    assert all(tensor.isfinite().all() for tensor in saved_tensors(tmp_path).values())
+
+
+def test_a_run_that_ends_diverged_does_not_count_as_finished(runs, tmp_path):
+    with pytest.raises(UserError, match="loss that is not finite"):
+        runs.train(tmp_path, "model.pattern=-", "optim.lr=1e38", "train.steps=1")
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
 def test_running_out_of_memory_says_what_to_change(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(UserError, match=r"(?s)Out of host memory.*train.micro_batch_size=2.*train.recompute"):
