@@ -163,7 +163,7 @@ def test_one_bad_step_is_only_skipped_even_if_it_is_the_last(runs, tmp_path, mon
 
 def test_a_run_that_ends_diverged_does_not_count_as_finished(runs, tmp_path):
     with pytest.raises(UserError, match="loss that is not finite"):
-        runs.train(tmp_path, "model.pattern=-", "optim.lr=1e38", "train.steps=1")
+        runs.train(tmp_path, "model.pattern=-", "optim.lr=1e39", "optim.final_lr_fraction=1", "train.steps=1")
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
