@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
 
 from hydralm.experiments.report.comparison import MEMORY, MFU, SPEED, Arm, Comparison, Measure
 from hydralm.experiments.report.intervals import CONFIDENCE
@@ -20,6 +20,7 @@ CURVE_POINTS = 60
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
 DASHES = ("-", "--", ":", "-.")
+PERCENT = FuncFormatter(lambda share, _: f"{100 * share:g}%")
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a setting is not a formula
     "font.size": 9,
@@ -105,9 +106,7 @@ class _Painter:
             axes.set_xlabel(measure.label)
             if from_zero:
                 axes.set_xlim(0, 1.08 * axes.dataLim.x1)
-                axes.xaxis.set_major_formatter(
-                    PercentFormatter(1, 0) if measure is MFU else EngFormatter(sep="")
-                )
+                axes.xaxis.set_major_formatter(PERCENT if measure is MFU else EngFormatter(sep=""))
         return figure
 
     def differences(self) -> Figure:
@@ -152,7 +151,7 @@ class _Painter:
                 axes.axvline(arm.finished[0].resolved["train.seq_len"], color="grey", linestyle=":")
         _log_ticks(axes, list(measures))
         axes.set(xlabel="sequence length", ylabel="accuracy", ylim=(0, 1.03))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PERCENT)
         return _with_legend(figure)
 
     def learning_rates(self) -> Figure:
