@@ -33,17 +33,19 @@ class Router(nn.Module):
         nn.init.normal_(self.weight, std=0.5 * self.weight.shape[1] ** -0.5)
         self.bias.zero_()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Routing]:
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Routing | None]:
         """Expert ids and gates, both [batch, seq, top_k], for x [batch, seq, width]."""
         logits = F.linear(x, self.weight.to(x.dtype))
         scores = logits.to(torch.promote_types(x.dtype, torch.float32)).sigmoid()
         # The bias only picks the experts. Their gates come from the unbiased scores.
         expert_ids = (scores.detach() + self.bias).topk(self.top_k, sorted=False).indices
-        picked = expert_ids[..., None] == torch.arange(len(self.bias), device=x.device)
-        gates = (scores[..., None, :] * picked).sum(-1)
+        gates = scores.gather(-1, expert_ids)
         if self.top_k > 1:  # a lone gate would always be 1, and its router would never learn
             gates = _normalise(gates)
+        if not self.training:  # nothing is balanced then, and in decoding every launch counts
+            return expert_ids, gates, None
 
+        picked = expert_ids[..., None] == torch.arange(len(self.bias), device=x.device)
         load = picked.sum((1, 2), dtype=scores.dtype)
         shares = _normalise(scores)
         aux_loss = scores.new_zeros(())

@@ -72,7 +72,7 @@ class MoE(nn.Module):
     def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
         return self.experts.kernel_choices(device, dtype)
 
-    def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> tuple[Tensor, Routing]:
+    def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> tuple[Tensor, Routing | None]:
         expert_ids, gates, routing = self.router(x)
         y = self.experts(x.flatten(0, 1), expert_ids.flatten(0, 1), gates.flatten(0, 1)).view(x.shape)
         return (y if self.shared is None else y + self.shared(x)), routing
