@@ -84,11 +84,11 @@ __device__ inline void produce(Ring& ring, const Tensors& tensors) {
             for (int i = 0; i < 8; ++i)
                 copy_16_bytes(&ring.rows[cursor.stage][16 * i + offset][piece ^ offset % 8], sources[i] + 8 * across);
             ring.full[cursor.stage].arrive_after_copies();
-        }
-        if (EPILOGUE == SWIGLU_BACKWARD && PREFETCH) {
-            const int output = tile.down * PANEL_SLABS * SLAB_OUTPUTS;
-            const long long place = static_cast<long long>(tile.row(threadIdx.x)) * OUTPUTS + output;
-            prefetch_to_l2(tensors.both + 2 * place, 4 * min(OUTPUTS - output, PANEL_SLABS * SLAB_OUTPUTS));
+            if (EPILOGUE == SWIGLU_BACKWARD && across == PREFETCH % 100 % PANELS_ACROSS && PREFETCH < 100) {
+                const int output = tile.down * PANEL_SLABS * SLAB_OUTPUTS;
+                const long long place = static_cast<long long>(tile.row(threadIdx.x)) * OUTPUTS + output;
+                prefetch_to_l2(tensors.both + 2 * place, 4 * min(OUTPUTS - output, PANEL_SLABS * SLAB_OUTPUTS));
+            }
         }
     }
     wait_for_copies();

@@ -93,18 +93,23 @@ __device__ inline void prefetch_to_l2(const void* from, int bytes) {
 }
 
 // Predicated, because a branch around each access would keep the compiler from interleaving rows.
+#if STREAM
+#define ST "st.global.cs"
+#else
+#define ST "st.global"
+#endif
 #define IF_FIRST_OPERAND(instruction) "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p " instruction "; }"
 
 __device__ inline void store_if(int condition, unsigned* to, unsigned value) {
-    asm volatile(IF_FIRST_OPERAND("st.global.u32 [%1], %2") ::"r"(condition), "l"(to), "r"(value));
+    asm volatile(IF_FIRST_OPERAND(ST ".u32 [%1], %2") ::"r"(condition), "l"(to), "r"(value));
 }
 
 __device__ inline void store_if(int condition, uint2* to, uint2 value) {
-    asm volatile(IF_FIRST_OPERAND("st.global.v2.u32 [%1], {%2, %3}") ::"r"(condition), "l"(to), "r"(value.x), "r"(value.y));
+    asm volatile(IF_FIRST_OPERAND(ST ".v2.u32 [%1], {%2, %3}") ::"r"(condition), "l"(to), "r"(value.x), "r"(value.y));
 }
 
 __device__ inline void store_if(int condition, uint4* to, uint4 value) {
-    asm volatile(IF_FIRST_OPERAND("st.global.v4.u32 [%1], {%2, %3, %4, %5}")
+    asm volatile(IF_FIRST_OPERAND(ST ".v4.u32 [%1], {%2, %3, %4, %5}")
                  ::"r"(condition), "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 

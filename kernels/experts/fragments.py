@@ -9,7 +9,8 @@ from hydralm.kernels import nvrtc
 from hydralm.kernels.experts.weights import STEP_INPUTS, STEP_OUTPUTS, ExpertWeights
 
 MOST_EXPERTS = 8192  # the schedule counts in shared memory
-TUNE = {"TILES": 2, "WARPS": 8, "DEPTH": 2}
+TUNE = {"TILES": 2, "WARPS": 5, "DEPTH": 3}
+SECOND: dict[str, int] = {}
 
 
 def obstacle(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> str:
@@ -61,7 +62,7 @@ class LinearStep(NamedTuple):
     @property
     def macros(self) -> dict[str, int]:
         experts, outputs, inputs = self.shape
-        tune = TUNE[self.swiglu] if False in TUNE else TUNE
+        tune = TUNE if self.swiglu else {**TUNE, **SECOND}
         return {
             "EXPERTS": experts,
             "OUTPUTS": outputs,

@@ -59,12 +59,29 @@ def linear(
     return out
 
 
-def sum_slots(rows: Tensor, expert_ids: Tensor, experts: int) -> Tensor:
+def sum_slots(
+    rows: Tensor,
+    expert_ids: Tensor,
+    experts: int,
+    terms: Tensor | None = None,
+    term_sums: Tensor | None = None,
+) -> Tensor:
+    """Each token's sum of rows. The same launch adds up each slot's `terms`, into `term_sums`."""
     (tokens, top_k), width = expert_ids.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
-    tile = min(triton.next_power_of_2(width), 1024)
+    tile, count = min(triton.next_power_of_2(width), 1024), 0 if terms is None else terms.shape[-1]
     products.sum_slots[tokens, triton.cdiv(width, tile)](
-        rows, expert_ids, out, experts, width, top_k, tile, num_warps=max(tile // 256, 1)
+        rows,
+        expert_ids,
+        out,
+        terms,
+        term_sums,
+        experts,
+        width,
+        top_k,
+        count,
+        tile,
+        num_warps=max(tile // 256, 1),
     )
     return out
 
@@ -80,13 +97,13 @@ def swiglu(x: Tensor, segments: Segments, gate_up: ExpertWeights, top_k: int, bo
 def swiglu_gradients(
     grad_y: Tensor, segments: Segments, down: ExpertWeights, top_k: int, both: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of gate and up, and of the routing weights."""
+    """The gradient of gate and up, and terms [tokens, k, n] that add up to that of the routing weights."""
     tile = _tiles(grad_y, segments, down.packed).swiglu_backward
     grad_both = torch.empty_like(both)
-    terms = both.new_zeros(len(grad_y), top_k, triton.cdiv(down.shape[2], tile.outputs), dtype=torch.float32)
+    terms = both.new_empty(len(grad_y), top_k, triton.cdiv(down.shape[2], tile.outputs), dtype=torch.float32)
     tensors = (grad_y, segments.gates, both, grad_both, terms)
     _multiply(products.swiglu_backward, tile, tensors, segments, down, top_k, transposed=True)
-    return grad_both, terms.sum(-1)
+    return grad_both, terms
 
 
 def weight_gradient(left: Tensor, right: Tensor, segments: Segments, top_k: int, gather_left: bool) -> Tensor:

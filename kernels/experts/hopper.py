@@ -16,7 +16,7 @@ LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD = range(3)
 SLAB_OUTPUTS, PANEL_OUTPUTS, PANEL_INPUTS, PANEL_BYTES = 32, 256, 64, 9216
 MOST_EXPERTS = 1024  # a block ranks them in shared memory
 CLUSTER = 2
-TUNE = {"STAGES": 8, "LAG": 3, "PENDING": 2, "PREFETCH": 1, "AHEAD": 8}
+TUNE = {"STAGES": 8, "LAG": 3, "PENDING": 2, "PREFETCH": 8, "AHEAD": 8, "STREAM": 0}
 
 
 def takes(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> bool:
@@ -33,8 +33,10 @@ def _shape_macros(weights: ExpertWeights, transposed: bool) -> dict[str, int]:
 def stage(weights: ExpertWeights, transposed: bool) -> Tensor:
     """The codes as panels. They last for one product, so that a bank stays at 4.25 bits a weight."""
     macros = _shape_macros(weights, transposed)
-    grid = (macros["INPUTS"] // PANEL_INPUTS, -(-macros["OUTPUTS"] // PANEL_OUTPUTS), weights.shape[0])
-    panels = weights.values.new_empty(*grid[::-1], PANEL_BYTES)
+    experts, rows, columns = weights.shape
+    count = -(-macros["OUTPUTS"] // PANEL_OUTPUTS) * (macros["INPUTS"] // PANEL_INPUTS)
+    panels = weights.values.new_empty(experts, count, PANEL_BYTES)
+    grid = (-(-columns // 256), rows // 64, experts)
     kernel = nvrtc.load("experts_hopper_stage.cu", "stage", panels.device, **macros)
     kernel.launch(grid, 256, weights.values, weights.scales, panels)
     return panels
@@ -89,9 +91,9 @@ def swiglu_gradients(
     grad_y: Tensor, segments: "Segments", down: ExpertWeights, top_k: int, both: Tensor
 ) -> tuple[Tensor, Tensor]:
     grad_both = torch.empty_like(both)
-    terms = both.new_zeros(len(grad_y), top_k, down.shape[2] // SLAB_OUTPUTS, dtype=torch.float32)
+    terms = both.new_empty(len(grad_y), top_k, down.shape[2] // SLAB_OUTPUTS, dtype=torch.float32)
     _multiply(SWIGLU_BACKWARD, grad_y, segments, down, top_k, True, (both, grad_both, terms))
-    return grad_both, terms.sum(-1)
+    return grad_both, terms
 
 
 def weight_gradient(

@@ -8,7 +8,7 @@ from hydralm.kernels.experts import custom_ops, fragments, hopper, reference
 from hydralm.kernels.experts.weights import ExpertWeights
 
 # Beyond this many slots an expert, on average, the grouped kernels are faster than the one for few tokens.
-CROSSOVER = 32
+CROSSOVER = 48
 
 
 def select_backend(
@@ -21,7 +21,7 @@ def select_backend(
     """The backend for training, or for inference on `inference_slots` = tokens × k slots."""
     obstacles = {}
     named = backend not in ("auto", "torch", "triton")
-    if named or _few(inference_slots, weights):
+    if named or _few(inference_slots, weights) or hopper.takes(device, dtype, weights):
         obstacles["cuda"] = fragments.obstacle(device, dtype, weights)
     has_kernel = dtype in (torch.bfloat16, torch.float16, torch.float32)
     obstacles["triton"] = "" if has_kernel else f"needs bfloat16, float16 or float32 inputs, not {dtype}"

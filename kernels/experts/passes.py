@@ -54,17 +54,14 @@ def gradients(
 ) -> list[Tensor]:
     segments, hidden, both = activations
     assert both is not None
-    top_k = expert_ids.shape[1]
-    grad_both, grad_gates = PRODUCTS[backend].swiglu_gradients(grad_y, segments, down, top_k, both)
-    grad_x = grouped.sum_slots(
-        PRODUCTS[backend].linear(grad_both, segments, gate_up, transposed=True), expert_ids, down.shape[0]
-    )
-    if not train_weights:
-        return [grad_x, grad_gates]
-    grad_gate_up = PRODUCTS[backend].weight_gradient(grad_both, x, segments, top_k, gather_left=False)
-    return [
-        grad_x,
-        grad_gates,
-        grad_gate_up,
-        PRODUCTS[backend].weight_gradient(grad_y, hidden, segments, top_k, gather_left=True),
-    ]
+    products, top_k = PRODUCTS[backend], expert_ids.shape[1]
+    grad_both, terms = products.swiglu_gradients(grad_y, segments, down, top_k, both)
+    grad_gates = terms.new_empty(expert_ids.shape)
+    rows = products.linear(grad_both, segments, gate_up, transposed=True)
+    grads = [grouped.sum_slots(rows, expert_ids, down.shape[0], terms, grad_gates), grad_gates]
+    del rows, terms  # before the weight gradients, for a lower peak
+    if train_weights:
+        grads.append(products.weight_gradient(grad_both, x, segments, top_k, gather_left=False))
+        del grad_both
+        grads.append(products.weight_gradient(grad_y, hidden, segments, top_k, gather_left=True))
+    return grads

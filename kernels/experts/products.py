@@ -260,22 +260,37 @@ def weight_gradient(
 
 
 @triton.jit
+def _nan_unless_routed(values: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    return tl.where((expert >= 0) & (expert < EXPERTS), values.to(tl.float32), float("nan"))
+
+
+@triton.jit
 def sum_slots(
     rows: tl.tensor,
     ids: tl.tensor,
     out: tl.tensor,
+    terms: tl.tensor,
+    term_sums: tl.tensor,
     EXPERTS: tl.constexpr,
     N: tl.constexpr,
     TOP_K: tl.constexpr,
+    TERMS: tl.constexpr,
     TILE_N: tl.constexpr,
 ) -> None:
-    """Adds up each token's rows. No kernel wrote the row of an id out of range: it counts as NaN."""
+    """No kernel wrote the row or the terms of an id out of range: they count as NaN."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
     inside = within(column, N, TILE_N)
     total = tl.zeros((TILE_N,), tl.float32)
     for choice in tl.static_range(TOP_K):
         slot = token * TOP_K + choice
-        expert, row = tl.load(ids + slot), tl.load(rows + slot * N + column, inside)
-        total += tl.where((expert >= 0) & (expert < EXPERTS), row.to(tl.float32), float("nan"))
+        total += _nan_unless_routed(tl.load(rows + slot * N + column, inside), tl.load(ids + slot), EXPERTS)
+    if TERMS:
+        choices, term = (
+            tl.arange(0, triton.next_power_of_2(TOP_K)),
+            tl.arange(0, triton.next_power_of_2(TERMS)),
+        )
+        slots, mine = token * TOP_K + choices, (choices < TOP_K) & (tl.program_id(1) == 0)
+        sums = tl.sum(tl.load(terms + slots[:, None] * TERMS + term, mine[:, None] & (term < TERMS), 0), 1)
+        tl.store(term_sums + slots, _nan_unless_routed(sums, tl.load(ids + slots, mine), EXPERTS), mine)
     tl.store(out + token * N + column, total, inside)

@@ -1,4 +1,4 @@
-"""A stable counting sort of the slots by expert, in two launches."""
+"""A stable counting sort of the slots by expert, in two launches. Each program takes a chunk of slots."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 1024
-MOST_CHUNKS = 64
+MOST_CHUNKS = 256
+CELLS = 8192  # slots × experts that a program compares at a time
 
 
 class Segments(NamedTuple):
@@ -21,20 +21,34 @@ class Segments(NamedTuple):
 
 @triton.jit
 def _chunk_of(slots: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    length = tl.cdiv(slots, tl.num_programs(1))
-    first = tl.program_id(1) * length
+    length = tl.cdiv(slots, tl.num_programs(0))
+    first = tl.program_id(0) * length
     return first, tl.minimum(first + length, slots)
 
 
+@triton.jit
+def _one_hot(
+    ids: tl.tensor, slot: tl.tensor, end: tl.tensor, EXPERTS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    expert = tl.load(ids + slot, slot < end, -1)
+    expert = tl.where((expert >= 0) & (expert < EXPERTS), expert, -1).to(tl.int32)
+    return (expert[:, None] == tl.arange(0, COLUMNS)).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["slots"])
-def count_slots(ids: tl.tensor, counts: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr) -> None:
-    expert = tl.program_id(0)
+def count_slots(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    slots: tl.tensor,
+    EXPERTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     first, end = _chunk_of(slots)
-    found = tl.zeros((BLOCK,), tl.int32)
+    found = tl.zeros((COLUMNS,), tl.int32)
     for start in range(first, end, BLOCK):
-        slot = start + tl.arange(0, BLOCK)
-        found += (tl.load(ids + slot, slot < end, -1) == expert).to(tl.int32)
-    tl.store(counts + expert * tl.num_programs(1) + tl.program_id(1), tl.sum(found))
+        found += tl.sum(_one_hot(ids, start + tl.arange(0, BLOCK), end, EXPERTS, COLUMNS), 0)
+    tl.store(counts + tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), found)
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -46,33 +60,41 @@ def place_slots(
     starts: tl.tensor,
     sorted_gates: tl.tensor,
     slots: tl.tensor,
+    EXPERTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    expert, chunk = tl.program_id(0), tl.program_id(1)
-    predecessors = expert * tl.num_programs(1) + chunk
-    row = 0
-    for start in range(0, predecessors, BLOCK):
-        index = start + tl.arange(0, BLOCK)
-        row += tl.sum(tl.load(counts + index, index < predecessors, 0))
-    tl.store(starts, 0, predecessors == 0)
+    each = tl.arange(0, COLUMNS)
+    totals, earlier = tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.int32)
+    for start in range(0, tl.num_programs(0), BLOCK):
+        chunk = start + tl.arange(0, BLOCK)[:, None]
+        found = tl.load(counts + chunk * COLUMNS + each, chunk < tl.num_programs(0), 0)
+        totals += tl.sum(found, 0)
+        earlier += tl.sum(tl.where(chunk < tl.program_id(0), found, 0), 0)
+    ends = tl.cumsum(totals)
+    if tl.program_id(0) == 0:
+        tl.store(starts, 0)
+        tl.store(starts + 1 + each, ends, each < EXPERTS)
 
+    taken = ends - totals + earlier
     first, end = _chunk_of(slots)
     for start in range(first, end, BLOCK):
         slot = start + tl.arange(0, BLOCK)
-        mine = tl.load(ids + slot, slot < end, -1) == expert
-        rows = row + tl.cumsum(mine.to(tl.int32)) - 1
-        tl.store(order + rows, slot, mine)
+        chosen = _one_hot(ids, slot, end, EXPERTS, COLUMNS)
+        row = tl.sum(chosen * (taken + tl.cumsum(chosen, 0)), 1) - 1
+        tl.store(order + row, slot, row >= 0)
         if gates is not None:
-            tl.store(sorted_gates + rows, tl.load(gates + slot, mine), mine)
-        row += tl.sum(mine.to(tl.int32))
-    tl.store(starts + expert + 1, row, chunk == tl.num_programs(1) - 1)
+            tl.store(sorted_gates + row, tl.load(gates + slot, row >= 0), row >= 0)
+        taken += tl.sum(chosen, 0)
 
 
 def sort_slots(expert_ids: Tensor, experts: int, gates: Tensor | None = None) -> Segments:
-    slots = expert_ids.numel()
-    grid = (experts, min(slots // BLOCK + 1, MOST_CHUNKS))
-    counts, order, starts = (expert_ids.new_empty(n, dtype=torch.int32) for n in (grid, slots, experts + 1))
+    slots, columns = expert_ids.numel(), triton.next_power_of_2(experts)
+    block = max(min(CELLS // columns, 256), 1)
+    chunks = min(triton.cdiv(slots, block), MOST_CHUNKS)
+    sizes = ((chunks, columns), slots, experts + 1)
+    counts, order, starts = (expert_ids.new_empty(size, dtype=torch.int32) for size in sizes)
     segments = Segments(order, starts, None if gates is None else gates.new_empty(slots))
-    count_slots[grid](expert_ids, counts, slots, BLOCK)
-    place_slots[grid](expert_ids, gates, counts, *segments, slots, BLOCK)
+    count_slots[(chunks,)](expert_ids, counts, slots, experts, columns, block)
+    place_slots[(chunks,)](expert_ids, gates, counts, *segments, slots, experts, columns, block, num_warps=8)
     return segments
