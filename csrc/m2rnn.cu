@@ -8,119 +8,9 @@
 // Tokens come in chunks of 8, the short side of an mma. A chunk's q, k and v are each one operand,
 // and a token takes its turn by masking the others to zero. Its result then lands in its own column
 // of an accumulator, so no sum over a warp's lanes is left to do.
-#include "m2rnn_tile.cuh"
-
-constexpr int CHUNK = 8;
-constexpr int ROWS = 16;
-constexpr int WARPS = KEY_DIM / ROWS;
-constexpr int THREADS = 32 * WARPS;
-
-using State = Tile<float2, ROWS, VALUE_DIM>;
-using Operand = Tile<Pair, ROWS, VALUE_DIM>;
-using Weight = Tile<Pair, VALUE_DIM, VALUE_DIM>;
-template <int WIDTH> using Tokens = Tile<Pair, CHUNK, WIDTH>;
-template <int WIDTH> using Results = Tile<float2, WIDTH, CHUNK>;
-struct alignas(16) Checkpoint {
-  Operand h;
-};
-
-// One head's tokens in one row of the batch.
-template <class T>
-struct Sequence {
-  T* first;
-  unsigned stride;  // in bytes, which makes an address one widening multiply-add
-
-  T* at(unsigned token) const { return (T*)((char*)first + (unsigned long long)token * stride); }
-};
-
-// A [batch, length, heads, ...] tensor. Each of its heads serves `sharing` of the state's.
-template <class T>
-struct View {
-  T* data;
-  Index batch_stride, token_stride, head_stride, sharing;
-
-  Sequence<T> sequence(int offset = 0) const {
-    const Index head = blockIdx.y / unsigned(sharing);
-    return {data + blockIdx.x * batch_stride + head * head_stride + offset, unsigned(token_stride * sizeof(T))};
-  }
-};
-
-struct Problem {
-  View<const Scalar> q, k, v;
-  View<const float> f;
-  View<const int> doc_ids;  // null for one document a row
-  const float* weight;
-  Checkpoint* checkpoints;  // the state before each chunk; null when no backward pass follows
-  Index length;
-
-  int chunks() const { return (length + CHUNK - 1) / CHUNK; }
-};
-
-inline int warp() { return threadIdx.x / 32; }
-
-// This warp's place among the 16-row tiles of a [batch, heads, K, V] tensor.
-inline Index tile_index() { return (Index(blockIdx.x) * gridDim.y + blockIdx.y) * WARPS + warp(); }
-
-// The token that this lane loads. Past the row's end it is the last one again, which no step uses.
-inline int lane_token(int chunk, int length) { return min(chunk * CHUNK + lane_row(), length - 1); }
-
-// `sequence` starts at this lane's column.
-template <int WIDTH>
-inline Tokens<WIDTH> load_tokens(const Sequence<const Scalar>& sequence, int token) {
-  return tile_of<CHUNK, WIDTH>([&](int, int j) { return load_pair(sequence.at(token) + 8 * j); });
-}
-
-struct Chunk {
-  Tokens<ROWS> q, k;
-  Tokens<VALUE_DIM> v;
-  float f;  // like the ids, of this lane's token
-  int doc_id, previous_doc_id;
-
-  float forget(int t) const { return __shfl_sync(ALL_LANES, f, 4 * t); }
-};
-
-// A chunk is regular if it is whole and no document starts in it. Nearly all are, and they run a copy
-// of the loops that checks for neither.
-struct Layout {
-  int tokens;
-  unsigned starts;
-
-  Layout(const Chunk& in, int tokens_left)
-      : tokens(min(tokens_left, CHUNK)), starts(__ballot_sync(ALL_LANES, in.doc_id != in.previous_doc_id)) {}
-
-  bool regular() const { return tokens == CHUNK && !starts; }
-  bool starts_document(int t) const { return starts >> 4 * t & 1; }
-};
-
-struct Reader {
-  Sequence<const Scalar> q, k, v;
-  Sequence<const float> f;
-  Sequence<const int> doc_ids;
-  Sequence<Checkpoint> checkpoints;  // by chunk
-  int length;
-  bool packed;
-
-  Reader(const Problem& problem)
-      : q(problem.q.sequence(warp() * ROWS + lane_column())),
-        k(problem.k.sequence(warp() * ROWS + lane_column())),
-        v(problem.v.sequence(lane_column())),
-        f(problem.f.sequence()),
-        doc_ids(problem.doc_ids.sequence()),
-        checkpoints{problem.checkpoints + tile_index() * problem.chunks() * 32 + threadIdx.x % 32,
-                    32 * sizeof(Checkpoint)},
-        length(problem.length),
-        packed(problem.doc_ids.data) {}
-
-  Chunk load(int chunk) const {
-    const int token = lane_token(chunk, length);
-    return {load_tokens<ROWS>(q, token),
-            load_tokens<ROWS>(k, token),
-            load_tokens<VALUE_DIM>(v, token),
-            __ldg(f.at(token)),
-            packed ? __ldg(doc_ids.at(token)) : 0,
-            packed ? __ldg(doc_ids.at(max(token - 1, 0))) : 0};
-  }
-};
+//
+// A name that ends in _t is a transpose.
+#include "m2rnn_chunk.cuh"
 
 template <int HEIGHT>
 inline auto load_matrix(const float* matrices, Index index) {
@@ -140,29 +30,30 @@ inline void store_matrix(float* matrices, Index index, const Tile<float2, HEIGHT
 // W − I. Training starts from W = I, where the state forgets nothing, and rounding errors would pile up
 // just as long. As h + h (W − I), the identity's share of the product stays in fp32.
 inline Weight load_weight_less_identity(const Problem& problem) {
-  const auto identity = gather<VALUE_DIM, VALUE_DIM>([](int row, int column) {
-    return float2{float(row == column), float(row == column + 1)};
-  });
+  const auto identity = gather<VALUE_DIM, VALUE_DIM>(
+      [](int row, int column) { return float2{float(row == column), float(row == column + 1)}; });
   const auto weight = load_matrix<VALUE_DIM>(problem.weight, blockIdx.y);
   return map([](float2 w, float2 i) { return to_pair(w - i); }, weight, identity);
 }
 
 // z for token t, from the state in both precisions.
 inline State candidate(State h, const Operand& rounded, const Weight& weight_t,
-                                  const Tile<Pair, ROWS, CHUNK>& k_t, const Tile<Pair, VALUE_DIM, CHUNK>& v_t, int t) {
+                       const Tile<Pair, ROWS, CHUNK>& k_t, const Tile<Pair, VALUE_DIM, CHUNK>& v_t, int t) {
   add_product(h, k_t, only_column(t, v_t));
   add_product(h, rounded, weight_t);
   return map([](float2 x) { return tanh(x); }, h);
 }
 
+// In this form it shares h − z with the backward pass's tape.
 inline State blend(float f, const State& h, const State& z) {
-  return map([=](float2 h, float2 z) { return f * h + (1 - f) * z; }, h, z);
+  return map([=](float2 h, float2 z) { return h - (1 - f) * (h - z); }, h, z);
 }
 
-// Sums over the state's rows end here, since each warp has only 16 of them. A token has VALUE_DIM
-// of them and one more, for df. Chunks alternate between two of these, so one barrier a chunk will do.
-struct PartialSums {
-  float of[WARPS][CHUNK][VALUE_DIM + 4];  // the padding spreads a store over all banks
+// Sums over the state's rows end here, since each warp has only 16 of them. Chunks alternate between two
+// of these, so one barrier a chunk will do.
+struct alignas(16) PartialSums {
+  // The last four columns are terms of df. They also spread a warp's stores over all banks.
+  float of[WARPS][CHUNK][VALUE_DIM + 4];
 
   void put(const Results<VALUE_DIM>& results) {
     for_each(results, [&](int value, int t, float2 x) {
@@ -187,15 +78,15 @@ struct PartialSums {
   }
 };
 
-template <bool REGULAR>
+template <class Layout>
 inline Results<VALUE_DIM> forward_chunk(State& h, const Weight& weight_t, const Chunk& in, Layout layout) {
   const auto k_t = transpose(in.k);
   const auto v_t = transpose(in.v);
   Results<VALUE_DIM> y = {};
 #pragma unroll
   for (int t = 0; t < CHUNK; ++t) {
-    if (!REGULAR && t >= layout.tokens) continue;
-    if (!REGULAR && layout.starts_document(t)) h = {};
+    if (!layout.has(t)) continue;
+    if (layout.starts_document(t)) h = {};
     h = blend(in.forget(t), h, candidate(h, to_operand(h), weight_t, k_t, v_t, t));
     add_product(y, transpose(to_operand(h)), only_row(t, in.q));
   }
@@ -203,7 +94,8 @@ inline Results<VALUE_DIM> forward_chunk(State& h, const Weight& weight_t, const 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    m2rnn_forward(const Problem problem, const float* initial_state, const View<Scalar> y, float* final_state) {
+    m2rnn_forward(const Problem problem, const float* initial_state, const View<Scalar> y,
+                  float* final_state) {
   __shared__ PartialSums sums[2];
   const Reader reader(problem);
   const auto out = y.sequence();
@@ -215,8 +107,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const Layout layout(in, reader.length - chunk * CHUNK);
     next = reader.load(chunk + 1);
     if (problem.checkpoints) *reader.checkpoints.at(chunk) = {to_operand(h)};
-    sums[chunk % 2].put(layout.regular() ? forward_chunk<true>(h, weight_t, in, layout)
-                                         : forward_chunk<false>(h, weight_t, in, layout));
+    sums[chunk % 2].put(
+        specialize(layout, [&](auto layout) { return forward_chunk(h, weight_t, in, layout); }));
     __syncthreads();
     sums[chunk % 2].store(out, chunk, layout.tokens);
   }
@@ -238,7 +130,7 @@ struct Tape {
 };
 
 // Runs the chunk again from its checkpoint. dq needs only the states, so it is returned from here.
-template <bool REGULAR>
+template <class Layout>
 inline Results<ROWS> record(Tape& tape, const Weight& weight_t, const BackwardChunk& in, Layout layout) {
   Results<ROWS> dq = {};
   const auto k_t = transpose(in.k);
@@ -246,8 +138,8 @@ inline Results<ROWS> record(Tape& tape, const Weight& weight_t, const BackwardCh
   State h = map([](Pair p) { return to_floats(p); }, in.checkpoint.h);
 #pragma unroll
   for (int t = 0; t < CHUNK; ++t) {
-    if (!REGULAR && t >= layout.tokens) continue;
-    if (!REGULAR && layout.starts_document(t)) h = {};
+    if (!layout.has(t)) continue;
+    if (layout.starts_document(t)) h = {};
     const float f = in.forget(t);
     const Operand rounded = to_operand(h);
     const State z = candidate(h, rounded, weight_t, k_t, v_t, t);
@@ -266,22 +158,24 @@ struct Carry {
   Tile<float2, VALUE_DIM, VALUE_DIM> grad_weight;
 };
 
+using ForgetTerms = Tile<Pair, 8, 8 * CHUNK>;  // block t sums to token t's df
+
 struct ChunkGradients {
-  Results<ROWS> k, f;
+  Results<ROWS> k;
   Results<VALUE_DIM> v;
+  ForgetTerms f;
 };
 
-template <bool REGULAR>
+template <class Layout>
 inline ChunkGradients rewind(Carry& carry, const Tape& tape, const Weight& weight, const BackwardChunk& in,
-                                        Layout layout, float clip) {
+                             Layout layout, float clip) {
   ChunkGradients grad = {};
   const auto q_t = transpose(in.q);
   const auto dy_t = transpose(in.dy);
-  const auto ones = gather<CHUNK, VALUE_DIM>([](int, int) { return to_pair({1, 1}); });
   const auto clipped = [=](float2 x) { return float2{ptx::clamp(x.x, clip), ptx::clamp(x.y, clip)}; };
 #pragma unroll
   for (int t = CHUNK - 1; t >= 0; --t) {
-    if (!REGULAR && t >= layout.tokens) continue;
+    if (!layout.has(t)) continue;
     const float f = in.forget(t);
     State g = CLIP_TOTAL ? carry.e : map(clipped, carry.e);
     add_product(g, q_t, only_column(t, dy_t));
@@ -291,11 +185,11 @@ inline ChunkGradients rewind(Carry& carry, const Tape& tape, const Weight& weigh
     const Operand p = to_operand(exact_p);
     carry.e = map([&](float2 g, float2 p) { return f * g + p; }, g, exact_p);
     add_product(carry.e, p, weight);
-    if (!REGULAR && layout.starts_document(t)) carry.e = {};
+    if (layout.starts_document(t)) carry.e = {};
 
     const auto p_t = transpose(p);
     add_product(grad.k, p, only_row(t, in.v));
-    add_product(grad.f, map([](float2 g, Pair gap) { return to_pair(g) * gap; }, g, tape.token[t].gap), only_row(t, ones));
+    grad.f.block[0][t] = partial_dot(to_operand(g), tape.token[t].gap);
     add_product(grad.v, p_t, only_row(t, in.k));
     add_product(carry.grad_weight, tape.token[t].h_t, p_t);
   }
@@ -308,9 +202,23 @@ inline void add_key_gradient(float* tile, const Results<ROWS>& results) {
   for_each(results, [&](int row, int t, float2 x) { ptx::atomic_add((float2*)(tile + row * CHUNK + t), x); });
 }
 
-inline void put_forget_gradient(PartialSums& sums, const Results<ROWS>& results) {
-  const float2 sum = sum_over_lanes(results.block[0][0] + results.block[1][0], 4);
-  if (lane_row() < 2) sums.of[warp()][lane_column() + lane_row()][VALUE_DIM] = lane_row() ? sum.y : sum.x;
+inline void put_forget_gradient(PartialSums& sums, const ForgetTerms& terms) {
+  const auto own_block =
+      gather<16, 8 * CHUNK>([](int t, int column) { return column / 8 == t ? to_pair({1, 1}) : Pair{}; });
+  Tile<float2, 16, 8> row_sums = {};
+  add_product(row_sums, own_block, terms);
+  const float2 pair = row_sums.block[0][0];
+  sums.of[warp()][lane_row()][VALUE_DIM + threadIdx.x % 4] = pair.x + pair.y;
+}
+
+inline void store_forget_gradient(const PartialSums& sums, const Sequence<float>& out, int chunk,
+                                  int tokens) {
+  const int t = threadIdx.x;
+  if (t >= tokens) return;
+  float total = 0;
+#pragma unroll
+  for (int term = 0; term < 4; ++term) total += sums.total(t, VALUE_DIM + term);
+  *out.at(chunk * CHUNK + t) = total;
 }
 
 struct Gradients {
@@ -342,18 +250,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const BackwardChunk in = next;
     const Layout layout(in, reader.length - chunk * CHUNK);
     Tape tape = {};
-    add_key_gradient(dq.at(chunk), layout.regular() ? record<true>(tape, weight_t, in, layout)
-                                                    : record<false>(tape, weight_t, in, layout));
+    const auto grad_q = specialize(layout, [&](auto layout) { return record(tape, weight_t, in, layout); });
+    add_key_gradient(dq.at(chunk), grad_q);
     next = load(max(chunk - 1, 0));
-    const ChunkGradients grad = layout.regular() ? rewind<true>(carry, tape, weight, in, layout, clip)
-                                                 : rewind<false>(carry, tape, weight, in, layout, clip);
+    const auto grad =
+        specialize(layout, [&](auto layout) { return rewind(carry, tape, weight, in, layout, clip); });
     PartialSums& partial = sums[chunk % 2];
     partial.put(grad.v);
     put_forget_gradient(partial, grad.f);
     add_key_gradient(dk.at(chunk), grad.k);
     __syncthreads();
     partial.store(dv, chunk, layout.tokens);
-    if (threadIdx.x < layout.tokens) *df.at(chunk * CHUNK + threadIdx.x) = partial.total(threadIdx.x, VALUE_DIM);
+    store_forget_gradient(partial, df, chunk, layout.tokens);
   }
   store_matrix(out.weight, tile_index(), carry.grad_weight);
   store_matrix(out.initial_state, tile_index(), carry.e);

@@ -78,13 +78,15 @@ extern "C" __global__ void conv_forward(const Problem problem, const Rows y) {
 
 // An input's gradient also comes from the REACH tokens after it, so a thread goes that far past its run.
 // `sums` is [runs, TAPS + 1, channels]: each run's share of the weight's gradient, and then the bias's.
-extern "C" __global__ void conv_backward(const Problem problem, const Rows grad_y, const Rows grad_x, float* sums) {
+extern "C" __global__ void conv_backward(const Problem problem, const Rows grad_y, const Rows grad_x,
+                                         float* sums) {
   Window<RUN + REACH> in;
   if (!in.load(problem)) return;
   const int tokens = problem.length - in.first;
   Stored<Scalar> dy[RUN + REACH];
 #pragma unroll
-  for (int t = 0; t < RUN + REACH; ++t) dy[t] = grad_y.load(in.batch, in.first + min(t, tokens - 1), in.channel);
+  for (int t = 0; t < RUN + REACH; ++t)
+    dy[t] = grad_y.load(in.batch, in.first + min(t, tokens - 1), in.channel);
 
   Floats dx[RUN] = {}, dweight[TAPS] = {}, dbias = {};
 #pragma unroll

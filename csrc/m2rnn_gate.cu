@@ -26,7 +26,10 @@ inline void for_each_part(Visit visit) {
 // Two means over a token's channels. Tokens alternate between buffers, so one barrier will do.
 inline float2 channel_means(float2 sum, int token) {
   __shared__ float2 of_warp[2][THREADS / 32];
-  sum = sum_over_lanes(sum, 1);
+#pragma unroll
+  for (int lanes = 1; lanes < 32; lanes *= 2) {
+    sum = sum + float2{__shfl_xor_sync(ALL_LANES, sum.x, lanes), __shfl_xor_sync(ALL_LANES, sum.y, lanes)};
+  }
   if (threadIdx.x % 32 == 0) of_warp[token % 2][threadIdx.x / 32] = sum;
   __syncthreads();
   sum = {};
@@ -40,7 +43,8 @@ struct Parameters {
 
   Parameters(const Problem& problem) {
     for_each_part([&](int part, int channel) {
-      skip[part] = Floats::load(problem.skip + channel), weight[part] = Floats::load(problem.weight + channel);
+      skip[part] = Floats::load(problem.skip + channel),
+      weight[part] = Floats::load(problem.weight + channel);
     });
   }
 };
@@ -66,7 +70,8 @@ struct Run {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) gate_forward(const Problem problem, float eps, const Rows out) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gate_forward(const Problem problem, float eps, const Rows out) {
   const Parameters parameters(problem);
   const Run run(problem.length);
   for (int token = run.first; token < run.end; ++token) {
@@ -85,8 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gate_forward(const Problem
 
 // `sums` is [runs, 2, CHANNELS]: each run's share of the gradients of skip and weight.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gate_backward(const Problem problem, float eps, const Rows grad_out, const Rows grad_y, const Rows grad_gate,
-                  float* sums) {
+    gate_backward(const Problem problem, float eps, const Rows grad_out, const Rows grad_y,
+                  const Rows grad_gate, float* sums) {
   const Parameters parameters(problem);
   const Run run(problem.length);
   Floats dskip[PARTS] = {}, dweight[PARTS] = {};

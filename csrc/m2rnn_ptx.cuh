@@ -10,11 +10,9 @@ inline unsigned pack_bf16(float low, float high) {
   return packed;
 }
 
-// mul.bf16x2 needs sm_90. Adding -0 gives the same product everywhere.
-inline unsigned multiply_bf16(unsigned a, unsigned b) {
-  unsigned product;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
-  return product;
+inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
 }
 
 inline unsigned transpose_b16(unsigned block) {
@@ -24,21 +22,24 @@ inline unsigned transpose_b16(unsigned block) {
 }
 
 inline void mma_bf16_k8(float2& top, float2& bottom, unsigned a0, unsigned a1, unsigned b) {
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-               : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
-               : "r"(a0), "r"(a1), "r"(b));
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
+      : "r"(a0), "r"(a1), "r"(b));
 }
 
 inline void mma_bf16_k16(float2& top, float2& bottom, uint4 a, uint2 b) {
   asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
       : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
 inline void mma_tf32_k8(float2& top, float2& bottom, uint4 a, uint2 b) {
   asm volatile(
-      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
       : "+f"(top.x), "+f"(top.y), "+f"(bottom.x), "+f"(bottom.y)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }

@@ -14,11 +14,19 @@ struct Floats {
   }
 
   // Of a parameter, whose channels lie `stride` apart.
-  static Floats load(const float* first, int stride = 1) { return of([=](int i) { return __ldg(first + i * stride); }); }
+  static Floats load(const float* first, int stride = 1) {
+    return of([=](int i) { return __ldg(first + i * stride); });
+  }
 
-  Floats operator+(Floats other) const { return of([&](int i) { return x[i] + other.x[i]; }); }
-  Floats operator*(Floats other) const { return of([&](int i) { return x[i] * other.x[i]; }); }
-  Floats operator*(float factor) const { return of([&](int i) { return x[i] * factor; }); }
+  Floats operator+(Floats other) const {
+    return of([&](int i) { return x[i] + other.x[i]; });
+  }
+  Floats operator*(Floats other) const {
+    return of([&](int i) { return x[i] * other.x[i]; });
+  }
+  Floats operator*(float factor) const {
+    return of([&](int i) { return x[i] * factor; });
+  }
 
   float sum() const {
     float total = x[0];
@@ -33,7 +41,9 @@ template <class T>
 struct alignas(VECTOR * sizeof(T)) Stored {
   T x[VECTOR];
 
-  Floats widen() const { return Floats::of([&](int i) { return to_float(x[i]); }); }
+  Floats widen() const {
+    return Floats::of([&](int i) { return to_float(x[i]); });
+  }
 };
 
 template <class T>
@@ -55,11 +65,15 @@ struct Rows {
     return data + batch * batch_stride + channel + token * token_stride;
   }
 
-  Stored<Scalar> load(int batch, int token, int channel) const { return *(Stored<Scalar>*)at(batch, token, channel); }
+  Stored<Scalar> load(int batch, int token, int channel) const {
+    return *(Stored<Scalar>*)at(batch, token, channel);
+  }
 };
 
 inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-inline Floats silu(Floats a) { return Floats::of([&](int i) { return a.x[i] * sigmoid(a.x[i]); }); }
+inline Floats silu(Floats a) {
+  return Floats::of([&](int i) { return a.x[i] * sigmoid(a.x[i]); });
+}
 
 inline Floats silu_slope(Floats a) {
   return Floats::of([&](int i) {

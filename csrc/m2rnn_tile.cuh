@@ -17,15 +17,6 @@ inline float2 operator-(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
 inline float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
 inline float2 operator*(float a, float2 b) { return {a * b.x, a * b.y}; }
 
-// Over the lanes that lie a multiple of `step` apart, for each of them.
-inline float2 sum_over_lanes(float2 sum, int step) {
-#pragma unroll
-  for (; step < 32; step *= 2) {
-    sum = sum + float2{__shfl_xor_sync(ALL_LANES, sum.x, step), __shfl_xor_sync(ALL_LANES, sum.y, step)};
-  }
-  return sum;
-}
-
 #if FP32
 
 using Scalar = float;
@@ -37,6 +28,7 @@ inline float to_float(Scalar x) { return x; }
 inline Pair to_pair(float2 x) { return x; }
 inline float2 to_floats(Pair p) { return p; }
 inline float2 tanh(float2 x) { return {tanhf(x.x), tanhf(x.y)}; }
+inline Pair multiply_add(Pair a, Pair b, Pair c) { return a * b + c; }
 inline Pair keep(Pair p, bool first, bool second) { return {first ? p.x : 0, second ? p.y : 0}; }
 
 // The hardware moves 16-bit elements, so the high and the low halves travel apart.
@@ -77,7 +69,7 @@ inline Scalar to_scalar(float x) { return ptx::pack_bf16(x, 0); }
 inline float to_float(Scalar x) { return __uint_as_float(unsigned(x) << 16); }
 inline Pair to_pair(float2 x) { return {ptx::pack_bf16(x.x, x.y)}; }
 inline float2 tanh(float2 x) { return {ptx::tanh_approx(x.x), ptx::tanh_approx(x.y)}; }
-inline Pair operator*(Pair a, Pair b) { return {ptx::multiply_bf16(a.bits, b.bits)}; }
+inline Pair multiply_add(Pair a, Pair b, Pair c) { return {ptx::fma_bf16(a.bits, b.bits, c.bits)}; }
 inline Pair transpose(Pair p) { return {ptx::transpose_b16(p.bits)}; }
 
 inline float2 to_floats(Pair p) {
@@ -129,7 +121,8 @@ inline void for_each(const Tile<T, ROWS, COLUMNS>& tile, Visit visit) {
 // The tile of element(row, column), in the same terms.
 template <int ROWS, int COLUMNS, class Element>
 inline auto gather(Element element) {
-  return tile_of<ROWS, COLUMNS>([&](int i, int j) { return element(8 * i + lane_row(), 8 * j + lane_column()); });
+  return tile_of<ROWS, COLUMNS>(
+      [&](int i, int j) { return element(8 * i + lane_row(), 8 * j + lane_column()); });
 }
 
 // Elementwise.
@@ -158,6 +151,18 @@ inline auto only_column(int column, const Tile<Pair, ROWS, 8>& tile) {
   return map([=](Pair p) { return keep(p, lane_column() == column, lane_column() + 1 == column); }, tile);
 }
 
+// This lane's share of the sum of a ⊙ b.
+template <int ROWS, int COLUMNS>
+inline Pair partial_dot(const Tile<Pair, ROWS, COLUMNS>& a, const Tile<Pair, ROWS, COLUMNS>& b) {
+  Pair sum = {};
+#pragma unroll
+  for (int i = 0; i < ROWS / 8; ++i) {
+#pragma unroll
+    for (int j = 0; j < COLUMNS / 8; ++j) sum = multiply_add(a.block[i][j], b.block[i][j], sum);
+  }
+  return sum;
+}
+
 // sum += a bᵀ
 template <int M, int N, int K>
 inline void add_product(Tile<float2, M, N>& sum, const Tile<Pair, M, K>& a, const Tile<Pair, N, K>& b) {
@@ -168,7 +173,8 @@ inline void add_product(Tile<float2, M, N>& sum, const Tile<Pair, M, K>& a, cons
       float2 &top = sum.block[i][j], &bottom = sum.block[i + 1][j];
       if constexpr (K == 8) mma(top, bottom, a.block[i][0], a.block[i + 1][0], b.block[j][0]);
 #pragma unroll
-      for (int k = 0; k + 1 < K / 8; k += 2) mma(top, bottom, a.block[i] + k, a.block[i + 1] + k, b.block[j] + k);
+      for (int k = 0; k + 1 < K / 8; k += 2)
+        mma(top, bottom, a.block[i] + k, a.block[i + 1] + k, b.block[j] + k);
     }
   }
 }

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels import nvrtc
-from hydralm.kernels.m2rnn import cuda, rows
+from hydralm.kernels.m2rnn.arguments import readable, rows, struct, widest_vector
+from hydralm.kernels.m2rnn.cuda import select_backend
 
 THREADS = 128
-# The tokens, and the most channels, that a thread takes.
-SHARES = {"conv_forward": (16, 4), "conv_backward": (16, 2)}
+RUN = 16  # a thread's tokens
+VECTOR = 2  # and its channels, where alignment allows
 
 
 def causal_conv(
@@ -28,7 +29,7 @@ def causal_conv(
         raise ValueError(f"causal_conv: the shapes of x, weight and bias do not fit together: {shapes}")
     if doc_ids is not None and (doc_ids.shape != x.shape[:2] or doc_ids.dtype != torch.int32):
         raise ValueError(f"causal_conv: doc_ids must be int32, of shape {tuple(x.shape[:2])}")
-    if cuda.select_backend(backend, x.device, x.dtype).backend == "torch":
+    if select_backend(backend, x.device, x.dtype).backend == "torch":
         return _reference(x, weight, bias, doc_ids)
     return _forward(x, weight.float(), bias.float(), doc_ids)
 
@@ -46,25 +47,23 @@ def _reference(x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None) 
 
 
 def _launch(
-    name: str, parameters: tuple[Tensor, Tensor, Tensor | None], *tensors: Tensor, sums: Any = ()
+    name: str, weight: Tensor, bias: Tensor, doc_ids: Tensor | None, tensors: list[Tensor], *extra: Tensor
 ) -> None:
     """`tensors` are x and then the kernel's own rows."""
-    weight, bias, doc_ids = (None if p is None else p.contiguous() for p in parameters)
-    x, *others = tensors = tuple(rows.dense_channels(*tensors))
+    x, *others = map(readable, tensors)
     batch, length, channels = x.shape
-    run, widest_vector = SHARES[name]
-    macros = rows.macros(widest_vector, *tensors)
-    problem = cuda.words(*rows.fields(x), *map(cuda.address, (doc_ids, weight, bias)), *x.shape)
-    threads = batch * math.ceil(length / run) * channels // macros["VECTOR"]
-    kernel = nvrtc.load("m2rnn_conv.cu", name, x.device, TAPS=parameters[0].shape[1], RUN=run, **macros)
-    arguments = (cuda.words(*rows.fields(other)) for other in others)
-    kernel.launch((math.ceil(threads / THREADS),), THREADS, problem, *arguments, *sums)
+    vector = widest_vector(VECTOR, x, *others)
+    macros = {"TAPS": weight.shape[1], "RUN": RUN, "VECTOR": vector, "FP32": x.dtype == torch.float32}
+    dense = [None if tensor is None else tensor.contiguous() for tensor in (doc_ids, weight, bias)]
+    arguments = struct(*rows(x), *dense, *x.shape), *(struct(*rows(other)) for other in others), *extra
+    blocks = math.ceil(batch * math.ceil(length / RUN) * channels / vector / THREADS)
+    nvrtc.load("m2rnn_conv.cu", name, x.device, **macros).launch((blocks,), THREADS, *arguments)
 
 
 @torch.library.custom_op("hydralm::m2rnn_conv", mutates_args=())
 def _forward(x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None) -> Tensor:
     y = x.new_empty(x.shape)
-    _launch("conv_forward", (weight, bias, doc_ids), x, y)
+    _launch("conv_forward", weight, bias, doc_ids, [x, y])
     return y
 
 
@@ -73,9 +72,10 @@ def _backward(
     grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """x's gradient, and as [taps + 1, channels] the weight's and the bias's."""
-    runs = len(x) * math.ceil(x.shape[1] / SHARES["conv_backward"][0])
-    grad_x, sums = x.new_empty(x.shape), weight.new_empty(runs, weight.shape[1] + 1, len(weight))
-    _launch("conv_backward", (weight, bias, doc_ids), x, grad_y, grad_x, sums=[sums])
+    batch, length, channels = x.shape
+    grad_x = x.new_empty(x.shape)
+    sums = weight.new_empty(batch * math.ceil(length / RUN), weight.shape[1] + 1, channels)
+    _launch("conv_backward", weight, bias, doc_ids, [x, grad_y, grad_x], sums)
     return grad_x, sums.sum(0)
 
 

@@ -1,14 +1,12 @@
 """Launches csrc/m2rnn.cu, which has the design."""
 
-import ctypes
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels import nvrtc
 from hydralm.kernels.backend import Choice, choose
+from hydralm.kernels.m2rnn.arguments import Fields, readable, struct
 from hydralm.kernels.m2rnn.inputs import Inputs
 
 SOURCE = "m2rnn.cu"
@@ -52,7 +50,7 @@ def forward(inputs: Inputs, checkpoints: Tensor | None) -> tuple[Tensor, Tensor]
     """y and the final state. Fills `checkpoints`."""
     inputs = _readable(inputs)
     y, state = inputs.v.new_empty(inputs.v.shape), torch.empty_like(inputs.initial_state)
-    y_view = words(*_view(y, inputs))
+    y_view = struct(*_view(y, inputs))
     _launch("m2rnn_forward", inputs, checkpoints, False, inputs.initial_state, y_view, state)
     return y, state
 
@@ -61,14 +59,14 @@ def backward(
     inputs: Inputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor, clip: float, clip_total: bool
 ) -> list[Tensor]:
     """The gradients of q, k, v, f, the weight and the initial state."""
-    inputs, grad_y = _readable(inputs), _in_pairs(grad_y)
+    inputs, grad_y = _readable(inputs), readable(grad_y, 2)
     batch, _, heads, key_dim, value_dim = inputs.sizes
     q_sums, k_sums = (_zero_sums(key, heads, checkpoints.shape[2]) for key in (inputs.q, inputs.k))
     grad_v, grad_f, grad_initial = (x.new_empty(x.shape) for x in (inputs.v, inputs.f, inputs.initial_state))
     grad_weights = inputs.weight.new_empty(batch, heads, key_dim // TILE, value_dim, value_dim)
-    views = [word for grad in (q_sums, k_sums, grad_v, grad_f) for word in _view(grad, inputs)]
-    gradients = words(*views, grad_weights.data_ptr(), grad_initial.data_ptr())
-    arguments = words(*_view(grad_y, inputs)), grad_state.contiguous(), gradients, clip
+    views = [field for grad in (q_sums, k_sums, grad_v, grad_f) for field in _view(grad, inputs)]
+    gradients = struct(*views, grad_weights, grad_initial)
+    arguments = struct(*_view(grad_y, inputs)), grad_state.contiguous(), gradients, clip
     _launch("m2rnn_backward", inputs, checkpoints, clip_total, *arguments)
     grad_q, grad_k = _by_token(q_sums, inputs.q), _by_token(k_sums, inputs.k)
     return [grad_q, grad_k, grad_v, grad_f, grad_weights.sum((0, 2)), grad_initial]
@@ -93,45 +91,27 @@ def _by_token(sums: Tensor, key: Tensor) -> Tensor:
 
 
 def _readable(inputs: Inputs) -> Inputs:
-    q, k, v, f, weight, state, doc_ids = inputs
-    return Inputs(
-        _in_pairs(q), _in_pairs(k), _in_pairs(v), f, weight.contiguous(), state.contiguous(), doc_ids
-    )
+    q, k, v = (readable(x, 2) for x in inputs[:3])
+    weight, state = inputs.weight.contiguous(), inputs.initial_state.contiguous()
+    return Inputs(q, k, v, inputs.f, weight, state, inputs.doc_ids)
 
 
-def _in_pairs(x: Tensor) -> Tensor:
-    """The kernels take any strides that let them load two neighbours at once."""
-    *strides, last = x.stride()
-    if last == 1 and math.gcd(*strides, x.data_ptr() // x.element_size()) % 2 == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def _view(x: Tensor | None, inputs: Inputs) -> tuple[int, ...]:
-    """The fields of a `View`."""
-    if x is None:
-        return 0, 0, 0, 0, 1
-    x = x.unsqueeze(-1) if x.dim() == 2 else x
-    if x.shape[1] > 1 and x.stride(1) * x.element_size() >= 2**32:
+def _view(x: Tensor, inputs: Inputs) -> Fields:
+    """A `View` of csrc/m2rnn_chunk.cuh."""
+    token_bytes = x.stride(1) * x.element_size()
+    if x.shape[1] > 1 and token_bytes >= 2**32:
         raise ValueError("m2rnn: the cuda backend needs a tensor's consecutive tokens less than 4 GiB apart")
-    return x.data_ptr(), *x.stride()[:3], inputs.sizes.heads // x.shape[2]
-
-
-def address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
-def words(*fields: int) -> ctypes.Array:
-    """Every field of the kernels' structs is 64 bits wide."""
-    return (ctypes.c_uint64 * len(fields))(*fields)
+    return x, x.stride(0), token_bytes, x.stride(2), inputs.sizes.heads // x.shape[2]
 
 
 def _launch(
     name: str, inputs: Inputs, checkpoints: Tensor | None, clip_total: bool, *arguments: object
 ) -> None:
     batch, length, heads, key_dim, value_dim = inputs.sizes
-    views = [word for x in (*inputs[:4], inputs.doc_ids) for word in _view(x, inputs)]
-    problem = words(*views, inputs.weight.data_ptr(), address(checkpoints), length)
+    # Without documents, any one word can be every token's id.
+    doc_ids = inputs.f[:1, :1, 0].expand(batch, length) if inputs.doc_ids is None else inputs.doc_ids
+    views = [field for x in (*inputs[:4], doc_ids.unsqueeze(-1)) for field in _view(x, inputs)]
+    problem = struct(*views, inputs.weight, checkpoints, length)
     macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "FP32": inputs.v.dtype == torch.float32}
     kernel = nvrtc.load(SOURCE, name, inputs.v.device, CLIP_TOTAL=clip_total, **macros)
     kernel.launch((batch, heads), 32 * key_dim // TILE, problem, *arguments)

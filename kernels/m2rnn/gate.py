@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels import nvrtc
-from hydralm.kernels.m2rnn import cuda, rows
+from hydralm.kernels.m2rnn.arguments import readable, rows, struct, widest_vector
+from hydralm.kernels.m2rnn.cuda import select_backend
 
 MAX_THREADS = 512
-# The tokens that a block takes, and the most channels that a thread moves at once.
-SHARES = {"gate_forward": (8, 8), "gate_backward": (16, 8)}
+RUN = 16  # a block's tokens
+VECTOR = 8  # the channels that a thread moves at once, where alignment allows
 
 
 def gated_norm(
@@ -29,31 +30,32 @@ def gated_norm(
         raise ValueError(
             f"gated_norm: y, v and gate must have one dtype, not {y.dtype}, {v.dtype}, {gate.dtype}"
         )
-    if cuda.select_backend(backend, y.device, y.dtype).backend == "cuda":
+    if select_backend(backend, y.device, y.dtype).backend == "cuda":
         return _forward(y, v, gate, skip.float(), weight.float(), eps)
     gated = torch.addcmul(y, skip, v) * F.silu(gate)
     return F.rms_norm(gated, weight.shape, weight.to(gated.dtype), eps).to(y.dtype)
 
 
-def _launch(name: str, skip: Tensor, weight: Tensor, eps: float, *tensors: Tensor, sums: Any = ()) -> None:
+def _launch(
+    name: str, skip: Tensor, weight: Tensor, eps: float, tensors: list[Tensor], *extra: Tensor
+) -> None:
     """`tensors` are y, v and the gate, and then the kernel's own rows."""
-    skip, weight, tensors = skip.contiguous(), weight.contiguous(), tuple(rows.dense_channels(*tensors))
-    batch, length, channels = tensors[0].shape
-    run, widest_vector = SHARES[name]
-    macros = rows.macros(widest_vector, *tensors)
-    threads = min(32 * math.ceil(channels / macros["VECTOR"] / 32), MAX_THREADS)
-    problem = cuda.words(*rows.fields(*tensors[:3]), skip.data_ptr(), weight.data_ptr(), length)
-    kernel = nvrtc.load(
-        "m2rnn_gate.cu", name, skip.device, CHANNELS=channels, THREADS=threads, RUN=run, **macros
-    )
-    arguments = (cuda.words(*rows.fields(other)) for other in tensors[3:])
-    kernel.launch((batch * math.ceil(length / run),), threads, problem, eps, *arguments, *sums)
+    y, v, gate, *others = map(readable, tensors)
+    skip, weight = skip.contiguous(), weight.contiguous()
+    batch, length, channels = y.shape
+    vector = widest_vector(VECTOR, y, v, gate, *others)
+    threads = min(32 * math.ceil(channels / vector / 32), MAX_THREADS)
+    macros = {"CHANNELS": channels, "THREADS": threads, "RUN": RUN, "VECTOR": vector}
+    kernel = nvrtc.load("m2rnn_gate.cu", name, y.device, FP32=y.dtype == torch.float32, **macros)
+    problem = struct(*rows(y), *rows(v), *rows(gate), skip, weight, length)
+    arguments = problem, eps, *(struct(*rows(other)) for other in others), *extra
+    kernel.launch((batch * math.ceil(length / RUN),), threads, *arguments)
 
 
 @torch.library.custom_op("hydralm::m2rnn_gate", mutates_args=())
 def _forward(y: Tensor, v: Tensor, gate: Tensor, skip: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = y.new_empty(y.shape)
-    _launch("gate_forward", skip, weight, eps, y, v, gate, out)
+    _launch("gate_forward", skip, weight, eps, [y, v, gate, out])
     return out
 
 
@@ -62,13 +64,10 @@ def _backward(
     grad_out: Tensor, y: Tensor, v: Tensor, gate: Tensor, skip: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of y and the gate, and as [2, channels] those of `skip` and `weight`."""
-    runs = len(y) * math.ceil(y.shape[1] / SHARES["gate_backward"][0])
-    grad_y, grad_gate, sums = (
-        y.new_empty(y.shape),
-        y.new_empty(y.shape),
-        weight.new_empty(runs, 2, len(weight)),
-    )
-    _launch("gate_backward", skip, weight, eps, y, v, gate, grad_out, grad_y, grad_gate, sums=[sums])
+    batch, length, channels = y.shape
+    grad_y, grad_gate = y.new_empty(y.shape), y.new_empty(y.shape)
+    sums = weight.new_empty(batch * math.ceil(length / RUN), 2, channels)
+    _launch("gate_backward", skip, weight, eps, [y, v, gate, grad_out, grad_y, grad_gate], sums)
     return grad_y, grad_gate, sums.sum(0)
 
 

@@ -16,17 +16,34 @@
 
 using std::max;
 using std::min;
-struct float2 { float x, y; };
-struct uint2 { unsigned x, y; };
-struct uint4 { unsigned x, y, z, w; };
+struct float2 {
+  float x, y;
+};
+struct uint2 {
+  unsigned x, y;
+};
+struct uint4 {
+  unsigned x, y, z, w;
+};
 static uint2 threadIdx, blockIdx, blockDim, gridDim;
 
-inline unsigned __float_as_uint(float x) { unsigned bits; std::memcpy(&bits, &x, 4); return bits; }
-inline float __uint_as_float(unsigned bits) { float x; std::memcpy(&x, &bits, 4); return x; }
+inline unsigned __float_as_uint(float x) {
+  unsigned bits;
+  std::memcpy(&bits, &x, 4);
+  return bits;
+}
+inline float __uint_as_float(unsigned bits) {
+  float x;
+  std::memcpy(&x, &bits, 4);
+  return x;
+}
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 #define __expf std::exp
-template <class T> T __ldg(const T* address) { return *address; }
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
 
 namespace emulator {
 
@@ -57,12 +74,15 @@ const T* share(T value) {
 }
 
 // An mma's operands: of row l / 4 of A's halves and of Bᵀ, lane l has a quarter of the terms.
-struct Terms { float top[4], bottom[4], b[4]; };
+struct Terms {
+  float top[4], bottom[4], b[4];
+};
 
 inline void mma(float2& top, float2& bottom, Terms own) {
   const Terms* all = share(own);
   for (int part = 0; part < 4; ++part) {
-    const Terms &a = all[lane() / 4 * 4 + part], &x = all[lane() % 4 * 8 + part], &y = all[lane() % 4 * 8 + 4 + part];
+    const Terms &a = all[lane() / 4 * 4 + part], &x = all[lane() % 4 * 8 + part],
+                &y = all[lane() % 4 * 8 + 4 + part];
     for (int i = 0; i < 4; ++i) {
       top = {top.x + a.top[i] * x.b[i], top.y + a.top[i] * y.b[i]};
       bottom = {bottom.x + a.bottom[i] * x.b[i], bottom.y + a.bottom[i] * y.b[i]};
@@ -99,14 +119,16 @@ void launch(unsigned x, unsigned y, unsigned block, void** addresses) {
 
 }  // namespace emulator
 
-#define EMULATE(kernel)                                                                      \
+#define EMULATE(kernel)                                                                        \
   extern "C" void emulate_##kernel(unsigned x, unsigned y, unsigned block, void** addresses) { \
-    emulator::launch<kernel>(x, y, block, addresses);                                        \
+    emulator::launch<kernel>(x, y, block, addresses);                                          \
   }
 
 inline void __syncthreads() { emulator::yield(); }
 inline float __shfl_sync(unsigned, float x, int lane) { return emulator::share(x)[lane]; }
-inline float __shfl_xor_sync(unsigned, float x, int mask) { return emulator::share(x)[emulator::lane() ^ mask]; }
+inline float __shfl_xor_sync(unsigned, float x, int mask) {
+  return emulator::share(x)[emulator::lane() ^ mask];
+}
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
   const bool* votes = emulator::share(vote);
@@ -127,7 +149,11 @@ inline unsigned round_bf16(float x) {
 }
 
 inline unsigned pack_bf16(float low, float high) { return round_bf16(low) | round_bf16(high) << 16; }
-inline unsigned multiply_bf16(unsigned a, unsigned b) { return pack_bf16(low(a) * low(b), high(a) * high(b)); }
+
+inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
+  return pack_bf16(low(a) * low(b) + low(c), high(a) * high(b) + high(c));
+}
+
 inline float tanh_approx(float x) { return std::tanh(x); }
 inline float clamp(float x, float bound) { return std::clamp(x, -bound, bound); }
 inline void atomic_add(float2* total, float2 x) { *total = {total->x + x.x, total->y + x.y}; }
@@ -140,9 +166,10 @@ inline unsigned transpose_b16(unsigned block) {
 }
 
 inline void mma_bf16_k16(float2& top, float2& bottom, uint4 a, uint2 b) {
-  emulator::mma(top, bottom, {{low(a.x), high(a.x), low(a.z), high(a.z)},
-                              {low(a.y), high(a.y), low(a.w), high(a.w)},
-                              {low(b.x), high(b.x), low(b.y), high(b.y)}});
+  emulator::mma(top, bottom,
+                {{low(a.x), high(a.x), low(a.z), high(a.z)},
+                 {low(a.y), high(a.y), low(a.w), high(a.w)},
+                 {low(b.x), high(b.x), low(b.y), high(b.y)}});
 }
 
 inline void mma_bf16_k8(float2& top, float2& bottom, unsigned a0, unsigned a1, unsigned b) {

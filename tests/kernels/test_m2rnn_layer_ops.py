@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hydralm.kernels.m2rnn import causal_conv, gated_norm
+from hydralm.kernels.m2rnn import arguments, causal_conv, gated_norm
 from tests.kernels.m2rnn_emulator import both_backends
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
@@ -69,6 +69,26 @@ def test_gated_norm_matches_the_formula(backend, dtype, length, channels):
 
     inputs = [*slices(3, length, channels, dtype), *torch.randn(2, channels, device=DEVICE)]
     check(lambda *tensors: gated_norm(*tensors, 0.1, backend), formula, inputs)
+
+
+@pytest.mark.gpu
+def test_rows_past_2_to_the_31_elements_are_found():
+    near = torch.randn(1, 33, 96, device=DEVICE, dtype=torch.bfloat16)
+    far = near.new_empty(33, 2**26)[None, :, :96].copy_(near)
+    weight = torch.randn(96, 4, device=DEVICE)
+
+    def results(x):
+        x.requires_grad_()
+        y = gated_norm(causal_conv(x, weight, None, None, "cuda"), x, x, *weight.T[:2], 1e-5, "cuda")
+        return y, *torch.autograd.grad(y, x, y.detach())
+
+    assert all(map(torch.equal, results(far), results(near)))
+
+
+def test_tensors_on_two_devices_never_reach_a_kernel():
+    x = torch.randn(1, 5, 8, device=DEVICE)
+    with pytest.raises(ValueError, match="must be on one device"):
+        arguments.struct(x, x.to("meta"))
 
 
 def test_bad_input_is_named():
