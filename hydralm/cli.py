@@ -56,10 +56,10 @@ def exit_on_user_error() -> Iterator[None]:
 
 
 def quieten_dependencies() -> None:
-    warnings.filterwarnings(
-        "ignore", module="megatron"
-    )  # on Transformer Engine and Apex, which we do not use
+    """Leave out the warnings that a user can do nothing about, and need not."""
+    warnings.filterwarnings("ignore", module="megatron")  # it misses Transformer Engine and Apex
     warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")  # fp32 is on purpose
     warnings.filterwarnings("ignore", message=r"\s*Online softmax is disabled")  # of a 2 × 2 matrix
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # of PyTorch, by PyTorch
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for name in ("megatron", "torch.utils.cpp_extension"):  # the second remarks that there is no GPU
+        logging.getLogger(name).setLevel(logging.ERROR)
