@@ -53,6 +53,8 @@ def check_case(case: Case, batch: MicroBatch, compile_fallback: bool = False) ->
             spared = backend == "torch" and isinstance(error, torch.OutOfMemoryError)
             note = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
             yield Result(case.name, backend, "skipped" if spared else "failed", {}, note=note)
+            if batch.device.type == "cuda":
+                torch.cuda.synchronize()  # raises if the failure has left the GPU unusable
         else:
             wrong = [name for name, error in errors.items() if not error <= limits[name != OUTPUT]]
             note = ", ".join(f"{name} exceeds {limits[name != OUTPUT]:g}" for name in wrong)

@@ -51,12 +51,17 @@ def main(arguments: Sequence[str]) -> None:
                 results.append(result)
     except torch.OutOfMemoryError:
         raise UserError("The GPU is out of memory. Lower train.micro_batch_size or train.seq_len.") from None
+    except torch.AcceleratorError as error:
+        results.append(
+            Result("later ops", "all", "failed", {}, note=f"not run: {str(error).splitlines()[0]}")
+        )
+        show(_row(results[-1]))
 
     wrong = [f"{result.case} ({result.backend})" for result in results if not result.passed]
     if options.json:
         sys.stdout.write(to_json({"passed": not wrong, "results": [r._asdict() for r in results]}, indent=2))
     if wrong:
-        raise UserError(f"These did not match the reference: {', '.join(wrong)}.")
+        raise UserError(f"These failed, or did not match the reference: {', '.join(wrong)}.")
 
 
 def _row(result: Result) -> str:

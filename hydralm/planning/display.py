@@ -5,8 +5,11 @@ from datetime import timedelta
 from typing import Any
 
 from hydralm.planning.cards import CARDS
-from hydralm.planning.speed import CALIBRATED_CARD
 
+BASES = {
+    "calibrated": "an estimate calibrated on one such GPU",
+    "datasheet": "an estimate from the datasheet: nothing was measured on this GPU",
+}
 # Each column's heading, its key in a region, its unit and its decimals.
 COLUMNS = (
     ("members", "members", 1, 0),
@@ -81,10 +84,12 @@ def _speed(plan: Mapping[str, Any]) -> str:
     lines = [
         f"{_rounded(plan['tokens_per_s'])} tokens/s, MFU {plan['mfu']:.0%}, "
         f"{timedelta(seconds=round(seconds))} for {plan['steps']:,} steps",
-        "calibrated on this GPU" if plan["gpu"] == CALIBRATED_CARD else "an estimate from the datasheet",
+        BASES[plan["speed_basis"]],
     ]
+    if "torch" in plan["kernels"].values():
+        lines.append("the torch backends' speed is a rough guess")
     if plan["layout"]["ranks"] > 1:
-        lines[-1] += f"; on several it is unmeasured, and assumes links of {plan['link_gb_per_s']:g} GB/s"
+        lines.append(f"on several GPUs it is unmeasured, and assumes links of {plan['link_gb_per_s']:g} GB/s")
     return "\n".join(lines)
 
 

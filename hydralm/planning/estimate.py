@@ -56,7 +56,7 @@ def estimate(config: RunConfig, gpu: str, ranks: int, link_gb_per_s: float | Non
         "auto": {"micro_batch_size": chosen, "tokens_per_s": tokens_per_s(chosen)} if chosen else None,
         "tokens_per_s": tokens_per_s(rows),
         "mfu": tokens_per_s(rows) * model_flops / (1e12 * card.tflops * ranks),
-        "speed_basis": "calibrated" if gpu == CALIBRATED_CARD and ranks == 1 else "datasheet",
+        "speed_basis": "calibrated" if gpu == CALIBRATED_CARD else "datasheet",
         "bytes_sent": sent._asdict() | {"total": sum(sent)},
         "link_gb_per_s": card.link_gb_per_s,
     }

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 LOSS_CHUNK_BYTES = 2**27
+BLOCK_MASK_LAUNCHES = 12  # half of them, charged to each direction
 
 
 class Work(NamedTuple):
@@ -15,6 +16,7 @@ class Work(NamedTuple):
     flops: int = 0
     scratch: int = 0  # bytes
     serial_steps: int = 0  # that no amount of parallel hardware shortens
+    launches: int = 1
 
 
 def is_opaque(op: Any) -> bool:
@@ -24,16 +26,21 @@ def is_opaque(op: Any) -> bool:
 
 def work_of(op: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> Work:
     """For an opaque op. The tensors need only shapes and dtypes."""
+    name = op.overloadpacket.__name__
+    if name.startswith("_scaled_dot_product"):
+        return _attention(arguments[0], products=5 if name.endswith("backward") else 2)
     formula = flop_registry.get(op.overloadpacket)
     flops = formula(*arguments, **options, out_val=result) if formula else 0
-    name = op.overloadpacket.__name__
     if name in _OPS:
         return _OPS[name](flops, *arguments)
-    if "attention" in name:
-        return Work("attention", flops // 2)  # PyTorch's formula ignores the causal mask
     if op.namespace == "aten":
         return Work("fp32_matmul" if arguments[0].dtype == torch.float32 else "matmul", flops)
     return Work("memory", flops)
+
+
+def _attention(like_q: Tensor, products: int) -> Work:
+    """PyTorch's formula ignores the causal mask, and in 2.11 refuses grouped queries."""
+    return Work("attention", products * like_q.numel() * like_q.shape[2], launches=BLOCK_MASK_LAUNCHES)
 
 
 def _mamba3_forward(flops: int, *_: Any) -> Work:
@@ -41,10 +48,10 @@ def _mamba3_forward(flops: int, *_: Any) -> Work:
 
 
 def _mamba3_backward(flops: int, operands: list[Tensor], states: Tensor, *_: Any) -> Work:
-    """Each head's own gradients of q or k, those of each rank's output, and those of the states."""
+    """The gradients of half of each head's own q or k, of each rank's output, and of the states."""
     q, _k, v, *_rest = operands
     rank, groups, heads = q.shape[2], q.shape[3], v.shape[2]
-    return Work("mamba3", flops, q.nbytes * heads // groups + v.nbytes * rank + states.nbytes)
+    return Work("mamba3", flops, q.nbytes * heads // (2 * groups) + v.nbytes * rank + states.nbytes)
 
 
 def _m2rnn(flops: int, tensors: list[Tensor], *rest: Any) -> Work:
@@ -69,7 +76,7 @@ def _segments(flops: int, rows: Tensor, *_: Any) -> Work:
 def _loss(flops: int, hidden: Tensor, weight: Tensor, *_: Any) -> Work:
     """One chunk of logits, and the weight in their precision."""
     logits = min(LOSS_CHUNK_BYTES, len(hidden) * len(weight) * hidden.itemsize)
-    return Work("matmul", flops, logits + weight.numel() * hidden.itemsize)
+    return Work("loss", flops, logits + weight.numel() * hidden.itemsize)
 
 
 _OPS: dict[str, Callable[..., Work]] = {

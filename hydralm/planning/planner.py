@@ -12,7 +12,6 @@ from torch import nn
 from hydralm.config.schema import RunConfig
 from hydralm.model.config import KernelConfig
 from hydralm.model.expert_bank import ExpertBank
-from hydralm.model.linear import Linear
 from hydralm.model.regions import find_regions
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.layout import Layout
@@ -23,9 +22,10 @@ from hydralm.planning.tracing import Cost, scalable_rows, trace
 from hydralm.planning.weights import FP32, Traffic, Weights, state_of, traffic_of
 from hydralm.training.muon import BATCH_ELEMENTS
 
-# Measured on an H100: what PyTorch reserves over what a pass's tensors need, and cuBLAS's workspaces.
-ALLOCATOR_OVERHEAD = 1.04
-WORKSPACE_BYTES = 160 * 2**20
+# Fitted to an H100: cuBLAS's workspaces and the allocator's small blocks, and what it reserves for a
+# forward pass over what that pass holds at once.
+WORKSPACE_BYTES = 192 * 2**20
+FORWARD_OVERHEAD = 1.5
 # The rest is left for CUDA's context and for the estimate's error.
 USABLE_SHARE = 0.9
 
@@ -83,11 +83,14 @@ class Planner:
 
     def memory(self, rows: int) -> Memory:
         one_pass = self.one_pass(rows)
-        between = max(one_pass.forward_peak, self._between_passes(rows))
-        # A CUDA graph's memory is its own. Without one, the passes' memory is free in between.
-        peak = one_pass.peak + between if self.graphed else max(one_pass.peak, between)
-        reserved = int(ALLOCATOR_OVERHEAD * peak) + self._sharding_buffers(rows) + WORKSPACE_BYTES
-        state, activations = state_of(self.weights, self.layout, self.config.optim.name), sum(one_pass.kept)
+        activations, between = sum(one_pass.kept), self._between_passes(rows)
+        # The allocator's blocks that held activations are mostly the wrong sizes for the temporaries.
+        reserved = max(one_pass.peak, activations + one_pass.working)
+        # A CUDA graph's memory is its own. Without one, validation and the rest reuse that of the passes.
+        validation = int(FORWARD_OVERHEAD * one_pass.forward_peak)
+        reserved = reserved + validation + between if self.graphed else max(reserved, between)
+        reserved += self._sharding_buffers(rows) + WORKSPACE_BYTES
+        state = state_of(self.weights, self.layout, self.config.optim.name)
         return Memory(*state, activations, reserved - activations)
 
     def largest_micro_batch(self, capacity: float) -> int:
@@ -123,7 +126,7 @@ class Planner:
         passes = whole_passes * self._pass_seconds(rows, card) + (
             self._pass_seconds(rest, card) if rest else 0
         )
-        update = speed.update(self.weights, self.layout, self.config.optim.name, self._muon_flops())
+        update = speed.update(self.model, self.layout, self.config.optim.name)
         sending = speed.link_seconds(sum(self.traffic(rows)), card.link_gb_per_s)
         return passes + speed.kernel_seconds(update, card) + sending
 
@@ -156,12 +159,3 @@ class Planner:
         largest = max(Weights.of(members[0], self.model.dtype).dense for members in self.regions.values())
         waiting = self.layout.shard < self.layout.ranks and rows < self.share
         return FP32 * (3 * largest + waiting * self.weights.dense // self.layout.shard)
-
-    def _muon_flops(self) -> int:
-        """Every rank orthogonalises all the dense matrices, and its own experts."""
-        dense = sum(
-            speed.orthogonalising_flops(*linear.weight.shape) for linear in self.model.modules_of(Linear)
-        )
-        masters = (master for bank in self.model.modules_of(ExpertBank) for master in bank.parameters())
-        experts = sum(len(master) * speed.orthogonalising_flops(*master.shape[1:]) for master in masters)
-        return dense + experts // self.layout.expert_owners

@@ -11,7 +11,8 @@ from hydralm.planning.tracing import Cost
 
 class Pass(NamedTuple):
     kept: list[int]  # the bytes that each unit holds from its forward pass to its backward pass
-    peak: int
+    peak: int  # of the live tensors
+    working: int  # the most that one unit's backward pass takes beyond what it kept
     forward_peak: int  # of a pass that keeps nothing, as in validation
 
 
@@ -37,7 +38,7 @@ def replay(units: Sequence[Cost], rebuild_streams: bool) -> Pass:
     layers = range(1, len(units) - 1)
     span = math.ceil(math.sqrt(len(layers)))
     kept: list[int] = []
-    peak = 0
+    peak = working = 0
     for index, unit in enumerate(units):
         own, rebuilt = unit.saved + unit.streams * unit.saves_streams, 0
         if rebuild_streams and index in layers:
@@ -45,5 +46,6 @@ def replay(units: Sequence[Cost], rebuild_streams: bool) -> Pass:
             own = unit.saved + unit.rewrite + (0 if writes_since_kept else unit.streams)
             rebuilt = max(0, writes_since_kept - 1) * unit.streams
         peak = max(peak, sum(kept) + max(unit.streams + unit.forward.peak, rebuilt + unit.backward.peak))
+        working = max(working, rebuilt + unit.backward.peak - own)
         kept.append(own)
-    return Pass(kept, peak, max(unit.streams + unit.forward.peak for unit in units))
+    return Pass(kept, peak, working, max(unit.streams + unit.forward.peak for unit in units))

@@ -1,7 +1,12 @@
 """From kernels to seconds. The constants are measured on an H100, and scaled by datasheet for other cards."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.linear import Linear
+from hydralm.model.stack import HydraLM
 from hydralm.parallel.layout import Layout
 from hydralm.planning.cards import Card
 from hydralm.planning.graphs import Kernel
@@ -11,28 +16,37 @@ from hydralm.training.muon import ITERATIONS
 
 CALIBRATED_CARD = "h100"
 
-# A kernel takes its launch, plus its bytes at this share of the bandwidth, plus its FLOPs at its family's.
-LAUNCH_SECONDS = 2e-6
-BANDWIDTH_SHARE = 0.85
-FLOPS_SHARE = {
-    "memory": 1.0,
-    "matmul": 0.85,
-    "fp32_matmul": 0.04,
-    "attention": 0.4,
-    "mamba3": 0.2,
-    "m2rnn": 0.03,
-    "m2rnn_torch": 0.001,
-    "experts": 0.6,
-    "experts_torch": 0.2,
+
+class Efficiency(NamedTuple):
+    """Whichever of these three limits is the slowest sets a kernel's time."""
+
+    flops: float  # the share of the datasheet's that it reaches
+    bandwidth: float = 0.85  # the same, counting only its operands' and results' bytes
+    serial_step_seconds: float = 0.0
+
+
+FAMILIES = {
+    "memory": Efficiency(0.78),
+    "matmul": Efficiency(0.78),
+    "loss": Efficiency(0.6),
+    "attention": Efficiency(0.29, 0.1),
+    "mamba3": Efficiency(0.08, 0.08),
+    "m2rnn": Efficiency(0.064, serial_step_seconds=0.155e-6),
+    "experts": Efficiency(0.38, 0.2),
+    # These are guesses.
+    "fp32_matmul": Efficiency(0.04),
+    "m2rnn_torch": Efficiency(0.001, serial_step_seconds=40e-6),
+    "experts_torch": Efficiency(0.2, 0.2),
 }
-# M2RNN cannot go faster than this a token of the sequence, however few rows and heads there are.
-SERIAL_STEP_SECONDS = {"m2rnn": 0.3e-6, "m2rnn_torch": 40e-6}
-# What Python takes to launch a kernel that no CUDA graph replays.
-HOST_SECONDS = 40e-6
-LINK_SHARE = 0.8  # assumed, not measured
+# For each traced kernel, with the small ones that it brings along.
+LAUNCH_SECONDS = 5e-6
+# What the host takes for the same, when no CUDA graph replays it.
+HOST_SECONDS = 200e-6
+LINK_SHARE = 0.8  # a guess
 
 # Passes over a parameter's fp32 tensors: to zero and measure its gradient, and to update it.
 ADAMW_SWEEPS, MUON_SWEEPS = 9, 24
+MUON_LAUNCHES = 40
 
 
 def kernel_seconds(kernels: Iterable[Kernel], card: Card) -> float:
@@ -40,11 +54,11 @@ def kernel_seconds(kernels: Iterable[Kernel], card: Card) -> float:
 
 
 def _seconds(kernel: Kernel, card: Card) -> float:
-    work = kernel.work
-    moving = kernel.traffic / (1e9 * card.memory_gb_per_s * BANDWIDTH_SHARE)
-    computing = work.flops / (1e12 * card.tflops * FLOPS_SHARE[work.family])
-    return LAUNCH_SECONDS + max(
-        moving + computing, work.serial_steps * SERIAL_STEP_SECONDS.get(work.family, 0)
+    work, efficiency = kernel.work, FAMILIES[kernel.work.family]
+    return work.launches * LAUNCH_SECONDS + max(
+        work.flops / (1e12 * card.tflops * efficiency.flops),
+        kernel.traffic / (1e9 * card.memory_gb_per_s * efficiency.bandwidth),
+        work.serial_steps * efficiency.serial_step_seconds,
     )
 
 
@@ -53,17 +67,24 @@ def accumulation(weights: Weights, layout: Layout) -> Kernel:
     return Kernel(Work(), 3 * FP32 * (weights.dense + weights.masters // layout.ep))
 
 
-def update(weights: Weights, layout: Layout, optimizer: str, muon_flops: int) -> list[Kernel]:
+def update(model: HydraLM, layout: Layout, optimizer: str) -> list[Kernel]:
     """The optimizer's step, and the repacking of the experts after it."""
+    weights = Weights.of(model, model.dtype)
     by_muon = weights.owned_matrices(layout) if optimizer == "muon" else 0
     sweeps = ADAMW_SWEEPS * (weights.owned(layout) - by_muon) + MUON_SWEEPS * by_muon
     repacking = (FP32 * weights.masters + weights.packed_bytes) // layout.expert_owners
-    return [Kernel(Work("matmul", muon_flops if by_muon else 0), FP32 * sweeps), Kernel(Work(), repacking)]
+    return [Kernel(Work(), FP32 * sweeps + repacking), *(_orthogonalising(model, layout) if by_muon else ())]
 
 
-def orthogonalising_flops(rows: int, columns: int) -> int:
-    short, long = sorted((rows, columns))
-    return ITERATIONS * 2 * short**2 * (2 * long + short)
+def _orthogonalising(model: HydraLM, layout: Layout) -> Iterator[Kernel]:
+    """Every rank takes all the dense matrices and its own experts, those of one shape together."""
+    counts = Counter(linear.weight.shape for linear in model.modules_of(Linear))
+    for bank in model.modules_of(ExpertBank):
+        counts.update({master.shape[1:]: len(master) // layout.expert_owners for master in bank.parameters()})
+    for shape, count in counts.items():
+        short, long = sorted(shape)
+        flops = count * ITERATIONS * 2 * short**2 * (2 * long + short)
+        yield Kernel(Work("matmul", flops, launches=MUON_LAUNCHES), 0)
 
 
 def link_seconds(sent: int, gb_per_s: float) -> float:

@@ -12,12 +12,13 @@ from hydralm.planning.tracing import trace
 from tests.planning.support import SEQ_LEN, Watch, meta_pass, planner_for
 
 ROWS = 6
+UNGROUPED = "model.attention.kv_heads=4"  # PyTorch 2.11 cannot count the FLOPs of grouped queries
 
 
 @pytest.fixture(scope="module")
 def compiled():
     before = compiled_graphs()
-    planner = planner_for("model.pattern=MER*-ME*", "compile=regional", "train.batch_size=12")
+    planner = planner_for("model.pattern=MER*-ME*", "compile=regional", "train.batch_size=12", UNGROUPED)
     assert compiled_graphs() == before
     return planner
 
