@@ -10,10 +10,11 @@
 //   SWIGLU               even outputs gate the odd ones, and the result is weighted by `gates`
 //   FLOAT32              x and out are fp32, and not bf16
 //   AFTER_SCHEDULE       the kernel before this one writes `groups`; otherwise it only writes x
-//   TILES, WARPS, DEPTH
+//   TILES, WARPS
 #include "experts.cuh"
 #include "mxfp4_fragments.cuh"
 
+constexpr int DEPTH = 3;
 constexpr int STEPS = INPUTS / STEP_INPUTS, ROW_TILES = OUTPUTS / STEP_OUTPUTS, SLOT_TILES = GROUP / 8;
 
 // A lane's 16 inputs of one slot and step, as bf16 pairs. An fp32 value is exactly the sum of three bf16 terms.

@@ -96,7 +96,7 @@ class ExpertBank(nn.Module):
             if self.quantised or not master.is_cuda:
                 cast = None
             else:
-                cast = master.bfloat16() if cast is None else cast.copy_(master)
+                cast = master.detach().bfloat16() if cast is None else cast.copy_(master)
             setattr(self, f"{name}_bf16", cast)
             if self.quantised and not self.frozen:
                 self._quantise(master, self._packed(name))

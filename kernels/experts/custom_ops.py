@@ -1,4 +1,7 @@
-"""The GPU backends as custom ops. Each set of weights is spelled out as the fields of `ExpertWeights`."""
+"""The GPU code as custom ops.
+
+Weights are spelled out as the fields of `ExpertWeights`, and `kernels` is "triton", "hopper" or "fragments".
+"""
 
 from typing import Any
 
@@ -17,11 +20,18 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _weights(values: Tensor, scales: Tensor | None, prepacked: Tensor | None = None) -> ExpertWeights:
-    return ExpertWeights(_aligned(values), None if scales is None else _aligned(scales), None, prepacked)
+    scales, prepacked = (None if tensor is None else _aligned(tensor) for tensor in (scales, prepacked))
+    return ExpertWeights(_aligned(values), scales, None, prepacked)
+
+
+def _check_writable(out: Tensor) -> None:
+    if not out.is_contiguous() or out.data_ptr() % 16:
+        raise ValueError("the buffer to write must be contiguous, and start on a multiple of 16 bytes")
 
 
 @torch.library.custom_op("hydralm::experts_prepack", mutates_args=("out",))
 def prepack(blocks: Tensor, scales: Tensor, out: Tensor) -> None:
+    _check_writable(out)
     fragments.prepack(_weights(blocks, scales), out)
 
 
@@ -34,18 +44,18 @@ def linear(
     prepacked: Tensor | None,
     out: Tensor,
     status: Tensor | None,
-    backend: str,
+    kernels: str,
 ) -> None:
+    _check_writable(out)
     x, expert_ids, weights = _aligned(x), _aligned(expert_ids), _weights(values, scales, prepacked)
     slots_a_row = 1 if x.ndim == 3 else expert_ids.shape[1]
-    if backend == "fragments":
+    if kernels == "fragments":
         fragments.linear(x, expert_ids, weights, slots_a_row, out, status)
         return
     from hydralm.kernels.experts import passes
 
-    passes.PRODUCTS[backend].linear(
-        x, passes.sort_slots(expert_ids, len(values)), weights, slots_a_row, out=out
-    )
+    segments = passes.sort_slots(expert_ids, len(values))
+    passes.PRODUCTS[kernels].linear(x, segments, weights, slots_a_row, out=out)
     out.masked_fill_(((expert_ids < 0) | (expert_ids >= len(values)))[..., None], torch.nan)
 
 
@@ -61,18 +71,17 @@ def infer(
     down_scales: Tensor | None,
     down_fragments: Tensor | None,
     status: Tensor | None,
-    backend: str,
+    kernels: str,
 ) -> Tensor:
     x, expert_ids, gates = _aligned(x), _aligned(expert_ids), _aligned(gates)
     first = _weights(gate_up, gate_up_scales, gate_up_fragments)
     second = _weights(down, down_scales, down_fragments)
-    if backend == "fragments":
+    if kernels == "fragments":
         return fragments.routed_experts(x, expert_ids, gates, first, second, status)
     from hydralm.kernels.experts import passes
 
-    return passes.project_down(
-        passes.activate(x, expert_ids, gates, first, backend, keep=False), expert_ids, second, backend
-    )
+    activations = passes.activate(x, expert_ids, gates, first, kernels, keep=False)
+    return passes.project_down(activations, expert_ids, second, kernels)
 
 
 @torch.library.custom_op("hydralm::experts_forward", mutates_args=())
@@ -88,18 +97,18 @@ def forward(
     down_scales: Tensor | None,
     down_master: Tensor | None,
     down_fragments: Tensor | None,
-    backend: str,
+    kernels: str,
 ) -> list[Tensor]:
-    """The result, and then the fields of `Activations`. The cuda backend keeps none: they are recomputed."""
+    """The result, and then the fields of `Activations`. With fragments those are recomputed later instead."""
     x, expert_ids, gates = _aligned(x), _aligned(expert_ids), _aligned(gates)
     first = _weights(gate_up, gate_up_scales, gate_up_fragments)
     second = _weights(down, down_scales, down_fragments)
-    if backend == "fragments":
+    if kernels == "fragments":
         return [fragments.routed_experts(x, expert_ids, gates, first, second, None)]
     from hydralm.kernels.experts import passes
 
-    kept = passes.activate(x, expert_ids, gates, first, backend, keep=True)
-    return [passes.project_down(kept, expert_ids, second, backend), *kept.tensors()]
+    kept = passes.activate(x, expert_ids, gates, first, kernels, keep=True)
+    return [passes.project_down(kept, expert_ids, second, kernels), *kept.tensors()]
 
 
 @torch.library.custom_op("hydralm::experts_backward", mutates_args=())
@@ -113,7 +122,7 @@ def backward(
     down: Tensor,
     down_scales: Tensor | None,
     kept: list[Tensor],
-    backend: str,
+    kernels: str,
     train_weights: bool,
 ) -> list[Tensor]:
     """The gradients of x and the gates, and with `train_weights` those of gate_up and down, in fp32."""
@@ -124,8 +133,8 @@ def backward(
     if kept:
         activations = passes.Activations.of(kept)
     else:
-        activations = passes.activate(x, expert_ids, _aligned(gates), first, backend, keep=True)
-    return passes.gradients(grad_y, x, expert_ids, first, second, activations, backend, train_weights)
+        activations = passes.activate(x, expert_ids, _aligned(gates), first, kernels, keep=True)
+    return passes.gradients(grad_y, x, expert_ids, first, second, activations, kernels, train_weights)
 
 
 @infer.register_fake
@@ -137,13 +146,8 @@ def _(x: Tensor, *args: Any) -> Tensor:
 def _(x: Tensor, expert_ids: Tensor, gates: Tensor, gate_up: Tensor, *args: Any) -> list[Tensor]:
     slots, (experts, outputs) = expert_ids.numel(), gate_up.shape[:2]
     order, starts = (x.new_empty(size, dtype=torch.int32) for size in (slots, experts + 1))
-    kept = [
-        order,
-        starts,
-        gates.new_empty(slots),
-        x.new_empty(slots, outputs // 2),
-        x.new_empty(slots, outputs),
-    ]
+    hidden, both = x.new_empty(slots, outputs // 2), x.new_empty(slots, outputs)
+    kept = [order, starts, gates.new_empty(slots), hidden, both]
     return [x.new_empty(x.shape), *([] if args[-1] == "fragments" else kept)]
 
 
@@ -160,7 +164,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     gate_up, down = ExpertWeights(*inputs[3:7]), ExpertWeights(*inputs[7:11])
     ctx.save_for_backward(*inputs[:3], *gate_up[:2], *down[:2], *output[1:])
     ctx.trained = [master is not None and master.requires_grad for master in (gate_up.master, down.master)]
-    ctx.backend = "triton" if inputs[-1] == "fragments" else inputs[-1]
+    ctx.kernels = "triton" if inputs[-1] == "fragments" else inputs[-1]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
@@ -168,7 +172,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     grad_x, grad_gates, *weights = backward(
-        grads[0], *saved[:7], list(saved[7:]), ctx.backend, any(ctx.trained)
+        grads[0], *saved[:7], list(saved[7:]), ctx.kernels, any(ctx.trained)
     )
     gate_up, down = (weights[index] if trained else None for index, trained in enumerate(ctx.trained))
     return grad_x, None, grad_gates, None, None, gate_up, None, None, None, down, None, None

@@ -1,4 +1,4 @@
-"""The cuda backend: launches of the register-fed kernels in csrc/, on weights in fragment order."""
+"""The cuda backend for few tokens: launches of csrc/experts_linear.cu, on weights in fragment order."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,6 @@ from hydralm.kernels import nvrtc
 from hydralm.kernels.experts.weights import STEP_INPUTS, STEP_OUTPUTS, ExpertWeights
 
 MOST_EXPERTS = 8192  # the schedule counts in shared memory
-TUNE = {"TILES": 2, "WARPS": 5, "DEPTH": 3}
-SECOND: dict[str, int] = {}
 
 
 def obstacle(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> str:
@@ -62,7 +60,6 @@ class LinearStep(NamedTuple):
     @property
     def macros(self) -> dict[str, int]:
         experts, outputs, inputs = self.shape
-        tune = TUNE if self.swiglu else {**TUNE, **SECOND}
         return {
             "EXPERTS": experts,
             "OUTPUTS": outputs,
@@ -72,8 +69,9 @@ class LinearStep(NamedTuple):
             "SLOTS_A_ROW": self.slots_a_row,
             "SWIGLU": self.swiglu,
             "AFTER_SCHEDULE": self.after_schedule,
-            **tune,
-            "TILES": 1 if outputs % (tune["TILES"] * STEP_OUTPUTS) else tune["TILES"],
+            # With very few tokens, more blocks matter more than sharing x between two tiles.
+            "TILES": 1 if self.group == 8 or outputs % (2 * STEP_OUTPUTS) else 2,
+            "WARPS": 4 if inputs // STEP_INPUTS % 5 else 5,
         }
 
     def run(self, x: Tensor, fragments: Tensor, groups: Tensor, gates: Tensor | None, out: Tensor) -> None:

@@ -19,10 +19,11 @@ def select_backend(
     inference_slots: int | None = None,
 ) -> Choice:
     """The backend for training, or for inference on `inference_slots` = tokens × k slots."""
-    obstacles = {}
-    named = backend not in ("auto", "torch", "triton")
-    if named or _few(inference_slots, weights) or hopper.takes(device, dtype, weights):
-        obstacles["cuda"] = fragments.obstacle(device, dtype, weights)
+    obstacles, few = {}, _few(inference_slots, weights)
+    if few or hopper.takes(device, dtype, weights) or backend not in ("auto", "torch", "triton"):
+        can_run = few or choose("experts", "auto", device, {"triton": None}).backend == "triton"
+        needs_triton = "" if can_run else "needs the triton package, except for a few tokens"
+        obstacles["cuda"] = fragments.obstacle(device, dtype, weights) or needs_triton
     has_kernel = dtype in (torch.bfloat16, torch.float16, torch.float32)
     obstacles["triton"] = "" if has_kernel else f"needs bfloat16, float16 or float32 inputs, not {dtype}"
     return choose("experts", backend, device, obstacles)
@@ -54,11 +55,8 @@ def _kernels(
     backend = select_backend(backend, device, dtype, *weights, inference_slots=inference_slots).backend
     if backend != "cuda":
         return backend
-    return (
-        "hopper"
-        if hopper.takes(device, dtype, weights) and not _few(inference_slots, weights)
-        else "fragments"
-    )
+    many = not _few(inference_slots, weights)
+    return "hopper" if many and hopper.takes(device, dtype, weights) else "fragments"
 
 
 def routed_experts(
@@ -92,13 +90,15 @@ def routed_experts(
     gate_up, down = gate_up.prepared(x.dtype), down.prepared(x.dtype)
     training = _needs_gradient(x, gates, gate_up.master, down.master)
     slots = None if training else expert_ids.numel()
-    backend = _resolve(backend, x, expert_ids, (gate_up, down), slots, status)
-    if backend == "torch":
+    kernels = _resolve(backend, x, expert_ids, (gate_up, down), slots, status)
+    if kernels == "torch":
         return reference.routed_experts(x, expert_ids, gates, gate_up, down)
     if training:
-        return custom_ops.forward(x, expert_ids, gates, *gate_up, *down, backend)[0]
+        return custom_ops.forward(x, expert_ids, gates, *gate_up, *down, kernels)[0]
     first, second = ((w.values, w.scales, w.fragments) for w in (gate_up, down))
-    return custom_ops.infer(x, expert_ids, gates, *first, *second, status, backend)
+    if status is None:  # Inductor cannot lower a mutating op that is given nothing to mutate.
+        status = x.new_empty(1, dtype=torch.int32)
+    return custom_ops.infer(x, expert_ids, gates, *first, *second, status, kernels)
 
 
 def expert_linear(
@@ -121,16 +121,14 @@ def expert_linear(
     if out is None:
         out = x.new_empty(*expert_ids.shape, outputs)
     _check_tensor("out", out, (*expert_ids.shape, outputs), x.dtype, x.device)
-    if not out.is_contiguous():
-        raise ValueError("out must be contiguous")
     weights = weights.prepared(x.dtype)
     if _needs_gradient(x, weights.master):
         raise ValueError("expert_linear has no backward pass: call it under torch.no_grad()")
 
-    backend = _resolve(backend, x, expert_ids, (weights,), expert_ids.numel(), status)
-    if backend == "torch":
+    kernels = _resolve(backend, x, expert_ids, (weights,), expert_ids.numel(), status)
+    if kernels == "torch":
         return out.copy_(reference.expert_linear(x, expert_ids, weights))
-    custom_ops.linear(x, expert_ids, weights.values, weights.scales, weights.fragments, out, status, backend)
+    custom_ops.linear(x, expert_ids, weights.values, weights.scales, weights.fragments, out, status, kernels)
     return out
 
 
@@ -159,11 +157,11 @@ def _resolve(
     """Picks the kernels for this call, and sets `status` unless their schedule will."""
     prepacked = all(matrices.fragments is not None for matrices in weights)
     slots = inference_slots if prepacked or backend == "cuda" else None
-    backend = _kernels(backend, x.device, x.dtype, weights, slots)
-    if status is not None and (backend != "fragments" or inference_slots is None):
+    kernels = _kernels(backend, x.device, x.dtype, weights, slots)
+    if status is not None and (kernels != "fragments" or inference_slots is None):
         status.masked_fill_(((expert_ids < 0) | (expert_ids >= weights[0].shape[0])).any(), 1)
     # With no tokens there is nothing to launch.
-    return backend if x.shape[0] else "torch"
+    return kernels if x.shape[0] else "torch"
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:

@@ -28,17 +28,17 @@ class Activations(NamedTuple):
 
 
 def activate(
-    x: Tensor, expert_ids: Tensor, gates: Tensor, gate_up: ExpertWeights, backend: str, keep: bool
+    x: Tensor, expert_ids: Tensor, gates: Tensor, gate_up: ExpertWeights, kernels: str, keep: bool
 ) -> Activations:
     experts, outputs, _ = gate_up.shape
     segments = sort_slots(expert_ids, experts, gates)
     both = x.new_empty(gates.numel(), outputs) if keep else None
-    return Activations(segments, PRODUCTS[backend].swiglu(x, segments, gate_up, gates.shape[1], both), both)
+    return Activations(segments, PRODUCTS[kernels].swiglu(x, segments, gate_up, gates.shape[1], both), both)
 
 
-def project_down(activations: Activations, expert_ids: Tensor, down: ExpertWeights, backend: str) -> Tensor:
+def project_down(activations: Activations, expert_ids: Tensor, down: ExpertWeights, kernels: str) -> Tensor:
     return grouped.sum_slots(
-        PRODUCTS[backend].linear(activations.hidden, activations.segments, down), expert_ids, down.shape[0]
+        PRODUCTS[kernels].linear(activations.hidden, activations.segments, down), expert_ids, down.shape[0]
     )
 
 
@@ -49,12 +49,12 @@ def gradients(
     gate_up: ExpertWeights,
     down: ExpertWeights,
     activations: Activations,
-    backend: str,
+    kernels: str,
     train_weights: bool,
 ) -> list[Tensor]:
     segments, hidden, both = activations
     assert both is not None
-    products, top_k = PRODUCTS[backend], expert_ids.shape[1]
+    products, top_k = PRODUCTS[kernels], expert_ids.shape[1]
     grad_both, terms = products.swiglu_gradients(grad_y, segments, down, top_k, both)
     grad_gates = terms.new_empty(expert_ids.shape)
     rows = products.linear(grad_both, segments, gate_up, transposed=True)

@@ -31,16 +31,16 @@ class Tiles(NamedTuple):
 
 
 HOPPER_DENSE = Tiles(
-    swiglu_forward=Tile(128, 128, 64, 4, 3),
+    swiglu_forward=Tile(256, 128, 64, 8, 4, parts=2),
     swiglu_backward=Tile(128, 128, 64, 8, 3, parts=4, registers=128),
-    linear=Tile(256, 128, 64, 8, 4),
-    weight_gradient=Tile(64, 128, 256, 8, 7),
+    linear=Tile(256, 128, 64, 8, 4, parts=2),
+    weight_gradient=Tile(64, 128, 256, 8, 5),
 )
 HOPPER_MXFP4 = Tiles(
     swiglu_forward=Tile(128, 128, 64, 4, 4, parts=2),
     swiglu_backward=Tile(128, 128, 64, 8, 3, parts=4, registers=128),
     linear=Tile(128, 128, 64, 4, 4, parts=2),
-    weight_gradient=Tile(64, 128, 256, 8, 7),
+    weight_gradient=Tile(64, 128, 256, 8, 5),
 )
 AMPERE = Tiles(
     swiglu_forward=Tile(128, 128, 64, 8, 3),

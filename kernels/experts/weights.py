@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hydralm.kernels.mxfp4 import BLOCK, Packed, dequantise
 
-# The unit of fragment order: see csrc/mxfp4.cuh.
+# The unit of fragment order: see csrc/mxfp4_fragments.cuh.
 STEP_OUTPUTS, STEP_INPUTS = 16, 64
 
 

@@ -316,3 +316,19 @@ def test_linear_refuses_to_drop_a_gradient():
     x, ids, _, weights, _ = make_problem()
     with pytest.raises(ValueError, match="no backward pass"):
         expert_linear(x, ids, weights)
+
+
+@torch.no_grad()
+def test_linear_refuses_a_buffer_that_kernels_cannot_write():
+    x, ids, _, weights, _ = make_problem()
+    with pytest.raises(ValueError, match="must be contiguous"):
+        expert_linear(x, ids, weights, out=x.new_empty(9, 2, 256)[..., ::2], backend="triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 300])
+@torch.no_grad()
+def test_inductor_compiles_inference(tokens):
+    x, ids, gates, *weights = make_problem(tokens, dtype=torch.bfloat16)
+    problem = (x, ids, gates, *map(prepack, weights))
+    assert torch.equal(torch.compile(routed_experts, fullgraph=True)(*problem), routed_experts(*problem))
