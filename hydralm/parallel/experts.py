@@ -28,6 +28,8 @@ class ExpertGroups(NamedTuple):
 class ShardedBank(ExpertBank):
     """Its state dict has the keys and the global shapes of the bank that it replaces."""
 
+    _owned: ExpertBank
+
     def __init__(self, whole: ExpertBank, groups: ExpertGroups, dtype: torch.dtype) -> None:
         experts, width, hidden = whole.shapes["down_proj"]
         share = experts // groups.owners.size(1)
