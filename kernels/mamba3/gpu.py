@@ -3,7 +3,7 @@
 The scans take one form only, so that the kernels need few variants. N is padded to two halves and
 its pairs are adjacent; P is padded in `gains` and the carry; absent weights are ones or zeros:
 
-    q, k [B, T, R, G, N]      v, z [B, T, H, P]        angles [B, T, H or 1, S]     docs [B, T]
+    q, k [B, T, R, G, N]      v, z [B, T, H, P]        angles [B, T, H or 1, S]     starts [B, T]
     rates [B, H, 3, T]: A·Δ, Δ, trap                   biases [2, H, R, N]: of q, of k
     gains [H, 4, R, P]: skip, v_up, z_up, down         carry [B, H, P, N]
 """
@@ -17,12 +17,12 @@ from torch.utils.flop_counter import register_flop_formula
 
 from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.mamba3.operands import Mamba3Inputs, Mamba3State, Mamba3Weights
-from hydralm.kernels.mamba3.plan import Plan, padded, tuning_for
+from hydralm.kernels.mamba3.plan import Plan, Tuning, padded, tuning_for
 from hydralm.kernels.mamba3.reference import CHUNK_ROWS
 
 
 def scan(
-    x: Mamba3Inputs, weights: Mamba3Weights, pairing: str, docs: Tensor, carry: Tensor | None
+    x: Mamba3Inputs, weights: Mamba3Weights, pairing: str, starts: Tensor, carry: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The same function as `reference.scan`."""
     state_size, head_dim = x.q.shape[4], x.v.shape[3]
@@ -42,7 +42,7 @@ def scan(
         x.angles,
         canonical(torch.stack([weights.q_bias, weights.k_bias]).float()),
         F.pad(_gains(weights, head_dim), (0, spare_rows)),
-        docs,
+        starts,
         None if carry is None else F.pad(canonical(carry.float()), (0, 0, 0, spare_rows)),
         weights.norm is not None,
     )
@@ -69,8 +69,9 @@ def _gains(weights: Mamba3Weights, head_dim: int) -> Tensor:
     return torch.stack([skip, v_up, z_up, down], 1).float()
 
 
-def _plan(q: Tensor, v: Tensor, angles: Tensor, normalize: bool) -> Plan:
-    return Plan(
+def _plan(q: Tensor, v: Tensor, angles: Tensor, normalize: bool) -> tuple[Plan, Tuning]:
+    tuning = tuning_for(gpu_of(v.device), v.dtype, q.shape[2], q.shape[4], v.shape[3])
+    plan = Plan(
         rank=int(q.shape[2]),
         heads=int(v.shape[2]),
         groups=int(q.shape[3]),
@@ -79,8 +80,10 @@ def _plan(q: Tensor, v: Tensor, angles: Tensor, normalize: bool) -> Plan:
         half=int(q.shape[4]) // 2,
         normalize=normalize,
         exact=v.dtype != torch.bfloat16,
-        tuning=tuning_for(gpu_of(v.device), v.dtype, q.shape[4], v.shape[3]),
+        rows=tuning.rows,
+        segment=tuning.segment,
     )
+    return plan, tuning
 
 
 @torch.library.custom_op("hydralm::mamba3_forward", mutates_args=())
@@ -93,16 +96,16 @@ def _forward(
     angles: Tensor,
     biases: Tensor,
     gains: Tensor,
-    docs: Tensor,
+    starts: Tensor,
     carry: Tensor | None,
     normalize: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     from hydralm.kernels.mamba3.launch import Scans
 
     with torch.cuda.device_of(v):
-        return Scans(_plan(q, v, angles, normalize), q, k, v, z, rates, angles, biases, gains, docs).forward(
-            carry
-        )
+        return Scans(
+            *_plan(q, v, angles, normalize), q, k, v, z, rates, angles, biases, gains, starts
+        ).forward(carry)
 
 
 @torch.library.custom_op("hydralm::mamba3_backward", mutates_args=())
@@ -113,7 +116,7 @@ def _backward(
 
     q, _, v, _, _, angles, *_ = operands
     with torch.cuda.device_of(v):
-        return Scans(_plan(q, v, angles, normalize), *operands).backward(states, d_y, d_final)
+        return Scans(*_plan(q, v, angles, normalize), *operands).backward(states, d_y, d_final)
 
 
 @torch.library.custom_op("hydralm::mamba3_step", mutates_args=())
@@ -140,7 +143,7 @@ _step.register_fake(_empty_step)
 
 @_forward.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, z: Tensor | None, rates: Tensor, angles: Tensor, *rest: Any) -> Any:
-    plan = _plan(q, v, angles, normalize=rest[-1])
+    plan, _ = _plan(q, v, angles, normalize=rest[-1])
     batch, length, heads = v.shape[:3]
     final = rates.new_empty(batch, heads, plan.width, 2 * plan.half)
     return v.new_empty(v.shape), final, v.new_empty(batch, heads, plan.segments(length) + 1, *final.shape[2:])

@@ -1,169 +1,174 @@
-"""Buffers and launches of the Triton kernels. `gpu.py` describes the operands."""
+"""Buffers and launches of the Triton scans. `gpu.py` describes the operands."""
 
-from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from hydralm.kernels.mamba3.plan import Plan
-from hydralm.kernels.mamba3.scan_keys import mamba3_scan_key_gradients, mamba3_sum_heads
-from hydralm.kernels.mamba3.scan_states import mamba3_scan_states
-from hydralm.kernels.mamba3.scan_values import (
-    mamba3_scan_gate_gradients,
-    mamba3_scan_outputs,
-    mamba3_scan_value_gradients,
-)
-from hydralm.kernels.mamba3.tables import mamba3_rate_gradients, mamba3_tabulate
-from hydralm.kernels.mamba3.tiles import Strided, Tables
-from hydralm.kernels.mamba3.tma import tile_source
+from hydralm.kernels.mamba3 import scan_keys, scan_states, scan_values, tables
+from hydralm.kernels.mamba3.plan import WALKED_ROWS, Launch, Plan, Tuning
+from hydralm.kernels.mamba3.tiles import EDGES, Source, Tables
+from hydralm.kernels.mamba3.tma import source_of
 
 
-@dataclass(frozen=True)
-class _Constants:
-    """A plan as the kernels take it. Triton cannot put a bare int in a shape, so values come wrapped."""
+class _Constants(str):
+    """A plan as the kernels take it.
+
+    A string, since Triton hashes constants and writes them as JSON. Its attributes are the plan's,
+    wrapped, since Triton cannot put a bare int in a shape.
+    """
 
     plan: Plan
 
+    def __new__(cls, plan: Plan) -> Self:
+        constants = super().__new__(cls, repr(plan))
+        constants.plan = plan
+        return constants
+
     def __getattr__(self, name: str) -> tl.constexpr:
         return tl.constexpr(getattr(self.plan, name))
-
-
-def _strided(x: Tensor | None) -> Strided | None:
-    if x is None:
-        return None
-    if x.stride(3) != 1:
-        x = x.contiguous()
-    return Strided(
-        x, *(stride if size > 1 else 0 for size, stride in zip(x.shape[:3], x.stride(), strict=False))
-    )
 
 
 class Scans:
     """One call's operands and tables, with a method for each pass over them."""
 
     def __init__(
-        self,
-        plan: Plan,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        z: Tensor | None,
-        rates: Tensor,
-        angles: Tensor,
-        biases: Tensor,
-        gains: Tensor,
-        docs: Tensor,
-    ) -> None:
-        self.plan, self.constants = plan, _Constants(plan)
-        self.batch, self.length = docs.shape
-        self.lanes = self.batch * plan.heads
+        self, plan: Plan, tuning: Tuning, q: Tensor, k: Tensor, v: Tensor, z: Tensor | None,
+        rates: Tensor, angles: Tensor, biases: Tensor, gains: Tensor, starts: Tensor,
+    ) -> None:  # fmt: skip
+        self.plan, self.tuning, self.constants = plan, tuning, _Constants(plan)
+        self.batch, self.length = starts.shape
         self.segments, self.padded_length = plan.segments(self.length), plan.padded_length(self.length)
-        self.grid = (self.lanes * self.segments,)
-        self.like, self.key_shape, self.angle_dtype = v, q.shape, angles.dtype
+        self.like_v, self.like_q, self.like_angles = v, q, angles
 
-        self.q, self.k = (
-            self._key_tiles(x.contiguous().view(self.batch, -1, x.shape[3] * x.shape[4])) for x in (q, k)
-        )
-        self.v, self.z, self.angles = _strided(v), _strided(z), _strided(angles)
-        self.q_bias, self.k_bias = biases.to(v.dtype).contiguous()
-        self.rates, self.gains, self.docs = rates.contiguous(), gains.contiguous(), docs.contiguous()
-
-        self.tables = Tables(
-            turns=v.new_empty(self.lanes, self.padded_length, plan.turning),
-            segment_turns=self._floats(self.lanes, self.segments, plan.turning),
-            mixing=v.new_empty(self.lanes, self.padded_length, plan.chunk),
-            reads=self._floats(self.lanes, self.padded_length),
-            writes=self._floats(self.lanes, self.padded_length),
-        )
-        mamba3_tabulate[self.grid](
-            self.rates, self.angles, self.docs, self.tables, self.length, self.constants
-        )
+        q_bias, k_bias = biases.to(v.dtype).contiguous()
+        self.q = self._source(_by_group(q), plan.rows, plan.half), q_bias
+        self.k = self._source(_by_group(k), plan.rows, plan.half), k_bias
+        self.v, self.z = self._tokens(v), None if z is None else self._tokens(z)
+        self.angles = source_of(angles.expand(-1, -1, plan.heads, -1).transpose(1, 2))
+        self.rates, self.gains, self.starts = rates.contiguous(), gains.contiguous(), starts.contiguous()
+        self.tables = self._tabulate()
 
     def forward(self, carry: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """y, the final carry, and the states between segments."""
-        states, final = self._states(self.k, self.k_bias, self.v, carry, backward=False)
-        y = self.like.new_empty(self.like.shape)
-        mamba3_scan_outputs[self.grid](
-            self.q, self.k, self.v, self.z, self.q_bias, self.k_bias, self.gains, self.tables, states,
-            _strided(y), self.length, self.constants, **self.plan.tuning.values._asdict(),
-        )  # fmt: skip
+        states, final = self._states(self.k, self.v, carry, backward=False)
+        y = self._new_like(self.like_v)
+        self._scan_values(scan_values.mamba3_scan_outputs, states, self.z, self._tokens(y))
         return y, final, states
 
     def backward(self, states: Tensor, d_y: Tensor, d_final: Tensor | None) -> list[Tensor]:
         """The gradients of q, k, v, z, rates, each head's angles, biases, gains and the carry."""
-        plan, like = self.plan, self.like
-        d_o = like.new_empty(self.lanes, self.padded_length // plan.chunk * plan.width, plan.rows)
-        d_o = tile_source(d_o, plan.width, plan.rows, plan.tuning.tma)
-        d_z = like.new_empty(0 if self.z is None else like.shape)
-        d_gains = self._floats(self.batch * self.segments, *self.gains.shape)
-        mamba3_scan_gate_gradients[self.grid](
-            self.q, self.k, self.v, self.z, self.q_bias, self.k_bias, self.gains, self.tables, states,
-            _strided(d_y), d_o, None if self.z is None else _strided(d_z), d_gains,
-            self.length, self.constants, **plan.tuning.values._asdict(),
-        )  # fmt: skip
-        d_states, d_carry = self._states(self.q, self.q_bias, d_o, d_final, backward=True)
-        d_q, d_k, d_biases, d_rates, d_angles = self._key_and_rate_gradients(states, d_states, d_o)
+        plan = self.plan
+        d_o = self._per_head(self.padded_length // plan.chunk * plan.width, plan.rows)
+        d_o = self._source(d_o, plan.width, plan.rows)
+        d_z = self.like_v.new_empty(0 if self.z is None else self.like_v.shape)
+        d_gains = self.gains.new_empty(self.batch * self.segments, *self.gains.shape)
+        gate = self.z, self._tokens(d_y), d_o, None if self.z is None else self._tokens(d_z)
+        self._scan_values(scan_values.mamba3_scan_gate_gradients, states, *gate, d_gains)
 
-        # Last, when the largest buffer has been freed.
-        d_v = like.new_empty(like.shape)
-        mamba3_scan_value_gradients[self.grid](
-            self.q, self.k, self.v, self.q_bias, self.k_bias, self.gains, self.tables, d_states,
-            d_o, _strided(d_v), d_gains, self.length, self.constants, **plan.tuning.values._asdict(),
-        )  # fmt: skip
+        d_states, d_carry = self._states(self.q, d_o, d_final, backward=True)
+        d_q, d_k, d_biases, d_phases, products = self._key_gradients(states, d_states, d_o)
+        d_rates, d_angles = self._rate_gradients(states, d_states, d_phases, products)
+        d_v = self._new_like(self.like_v)
+        self._scan_values(scan_values.mamba3_scan_value_gradients, d_states, d_o, self._tokens(d_v), d_gains)
         return [d_q, d_k, d_v, d_z, d_rates, d_angles, d_biases, d_gains.sum(0), d_carry]
 
+    def _tabulate(self) -> Tables:
+        plan, length = self.plan, self.padded_length
+        turns, mixing = self._per_head(length, plan.turning), self._per_head(length, plan.chunk)
+        edges = self._per_head(EDGES.value, length, dtype=torch.float32)
+        segment_turns = self._per_head(self.segments, plan.turning, dtype=torch.float32)
+        warps = 8 if plan.segment * plan.chunk > 4096 else 4
+        self._launch(tables.mamba3_tabulate_decay, Launch(warps, 1), self.rates, self.starts, mixing, edges)
+        phase_operands = self.rates, self.angles, self.starts, turns, segment_turns
+        self._launch(tables.mamba3_tabulate_phase, self.tuning.phases, *phase_operands)
+        turns, mixing = (
+            self._source(turns, plan.chunk, plan.half),
+            self._source(mixing, plan.chunk, plan.chunk),
+        )
+        return Tables(turns, mixing, edges, segment_turns)
+
     def _states(
-        self, keys: object, bias: Tensor, values: object, initial: Tensor | None, *, backward: bool
+        self, keys: tuple[Source, Tensor], values: Source, initial: Tensor | None, *, backward: bool
     ) -> tuple[Tensor, Tensor]:
-        plan = self.plan
-        kept = self.like.new_empty(self.batch, plan.heads, self.segments + 1, plan.width, 2 * plan.half)
-        final = self._floats(self.batch, plan.heads, plan.width, 2 * plan.half)
-        mamba3_scan_states[(2 * self.lanes,)](
-            keys, bias, values, self.gains, self.tables, None if initial is None else initial.contiguous(),
-            kept, final, self.length, self.constants, backward, **plan.tuning.carry._asdict(),
-        )  # fmt: skip
+        state = self.plan.width, 2 * self.plan.half
+        kept, final = self._per_head(self.segments + 1, *state), self._per_head(*state, dtype=torch.float32)
+        initial = None if initial is None else initial.contiguous()
+        summed = *keys, self.gains, *self.tables, values, kept, backward
+        self._launch(scan_states.mamba3_sum_segments, self.tuning.states, *summed)
+        walked = self.tables.edges, self.tables.segment_turns, initial, kept, final, backward
+        grid = self.batch * self.plan.heads, self.plan.width // WALKED_ROWS
+        self._launch(scan_states.mamba3_walk_segments, Launch(4, 1), *walked, grid=grid)
         return kept, final
 
-    def _key_and_rate_gradients(self, states: Tensor, d_states: Tensor, d_o: object) -> tuple[Tensor, ...]:
-        plan = self.plan
-        d_phases = self._floats(self.lanes, self.padded_length, plan.turning // 2)
-        q_products, k_products, same_token = (self._floats(self.lanes, self.padded_length) for _ in range(3))
-        per_head = self.like.new_empty(self.lanes, self.padded_length * plan.rank, 2 * plan.half)
-        per_head_tiles = self._key_tiles(per_head)
-        mamba3_scan_key_gradients[self.grid](
-            self.q, self.q_bias, self.k, self.k_bias, d_o, self.v, self.gains, self.tables, states,
-            per_head_tiles, d_phases, q_products, None, self.length, self.constants, False, **plan.tuning.keys._asdict(),
-        )  # fmt: skip
-        d_q, d_q_bias = self._sum_heads(per_head)
-        mamba3_scan_key_gradients[self.grid](
-            self.k, self.k_bias, self.q, self.q_bias, self.v, d_o, self.gains, self.tables, d_states,
-            per_head_tiles, d_phases, k_products, same_token, self.length, self.constants, True,
-            **plan.tuning.keys._asdict(),
-        )  # fmt: skip
-        d_k, d_k_bias = self._sum_heads(per_head)
-        del per_head, per_head_tiles
-
-        d_rates = torch.empty_like(self.rates)
-        d_angles = self.like.new_empty(
-            self.batch, self.length, self.constants.heads, plan.angles, dtype=self.angle_dtype
+    def _scan_values(self, kernel: Any, states: Tensor, *operands: object) -> None:
+        self._launch(
+            kernel, self.tuning.values, *self.q, *self.k, self.gains, *self.tables, states, self.v, *operands
         )
-        mamba3_rate_gradients[self.grid](
-            self.rates, self.angles, self.docs, states, d_states, d_phases, q_products, k_products, same_token,
-            d_rates, _strided(d_angles), self.length, self.constants,
+
+    def _key_gradients(self, states: Tensor, d_states: Tensor, d_o: Source) -> tuple[Tensor, ...]:
+        plan, blocks = self.plan, self.batch * triton.cdiv(self.length, self.plan.summed_tokens)
+        d_phases = self._per_head(self.padded_length, plan.turning // 2, dtype=torch.float32)
+        products = d_phases.new_empty(3, *d_phases.shape[:3])
+        q_products, k_products, same_token = products
+        per_head = self._per_head(self.padded_length * plan.rank, plan.half)
+        written = self._source(per_head, plan.rows, plan.half)
+        read = self._source(per_head, plan.summed_tokens * plan.rank, plan.half)
+        d_q, d_k = self._new_like(self.like_q), self._new_like(self.like_q)
+        d_biases = d_phases.new_empty(2, blocks, *self.q[1].shape)
+
+        for backward, keys, values, by_products, gradient, d_bias in (
+            (False, (*self.q, *self.k), (states, d_o, self.v), (q_products, None), d_q, d_biases[0]),
+            (True, (*self.k, *self.q), (d_states, self.v, d_o), (k_products, same_token), d_k, d_biases[1]),
+        ):
+            for half in range(2):
+                self._launch(
+                    scan_keys.mamba3_scan_key_gradients, self.tuning.keys,
+                    *keys, self.gains, *self.tables, *values, written, d_phases, *by_products, half, backward,
+                )  # fmt: skip
+                columns = slice(half * plan.half, (half + 1) * plan.half)
+                self._launch(
+                    scan_keys.mamba3_sum_heads, self.tuning.heads,
+                    read, source_of(_by_group(gradient)[..., columns]), d_bias[..., columns],
+                    grid=(blocks, plan.groups),
+                )  # fmt: skip
+        return d_q, d_k, d_biases.sum(1), d_phases, products
+
+    def _rate_gradients(
+        self, states: Tensor, d_states: Tensor, d_phases: Tensor, products: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        d_rates = self._new_like(self.rates)
+        d_angles = self.like_angles.new_empty(self.batch, self.length, self.plan.heads, self.plan.angles)
+        self._launch(
+            tables.mamba3_angle_gradients, self.tuning.phases,
+            self.rates, self.angles, self.starts, states, d_states, d_phases,
+            source_of(d_angles.transpose(1, 2)), d_rates,
         )  # fmt: skip
-        return d_q, d_k, torch.stack([d_q_bias, d_k_bias]), d_rates, d_angles
+        operands = self.rates, self.starts, states, d_states, *products, d_rates
+        self._launch(tables.mamba3_rate_gradients, Launch(4, 1), *operands)
+        return d_rates, d_angles
 
-    def _sum_heads(self, per_head: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = self.batch * self.padded_length // self.plan.block
-        gradient, d_bias = self.like.new_empty(self.key_shape), self._floats(blocks, *self.q_bias.shape)
-        mamba3_sum_heads[(2 * blocks, self.plan.groups)](
-            per_head, gradient, d_bias, self.length, self.constants, num_warps=8 if self.plan.rank == 4 else 4
-        )
-        return gradient, d_bias.sum(0)
+    def _launch(self, kernel: Any, options: Launch, *operands: object, grid: tuple[int, ...] = ()) -> None:
+        """By default with a program for each segment of each head."""
+        grid = grid or (self.batch * self.plan.heads * self.segments,)
+        kernel[grid](*operands, self.length, self.constants, **options._asdict())
 
-    def _key_tiles(self, sheets: Tensor) -> object:
-        return tile_source(sheets, self.plan.rows, self.plan.half, self.plan.tuning.tma)
+    def _source(self, x: Tensor, rows: int, columns: int) -> Source:
+        return source_of(x, (rows, columns) if self.tuning.tma else None)
 
-    def _floats(self, *shape: int) -> Tensor:
-        return self.like.new_empty(shape, dtype=torch.float32)
+    def _tokens(self, x: Tensor) -> Source:
+        return self._source(x.transpose(1, 2), self.plan.chunk, self.plan.width)
+
+    def _per_head(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.like_v.new_empty(self.batch, self.plan.heads, *shape, dtype=dtype)
+
+    @staticmethod
+    def _new_like(x: Tensor) -> Tensor:
+        return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def _by_group(keys: Tensor) -> Tensor:
+    """[B, T, R, G, N] as [B, G, T·R, N]: a tile is then two-dimensional, as TMA needs."""
+    return keys.flatten(1, 2).transpose(1, 2)

@@ -41,19 +41,20 @@ def mamba3(
     if state is not None and v.shape[1] == 1 and not torch.is_grad_enabled():
         return step(inputs, weights, pairing, state)
 
-    docs = _count_documents(doc_ids, v)
+    starts = _document_starts(doc_ids, v)
     if state is None:
-        return scan(inputs, weights, pairing, docs, None)[0], None
-    y, carry = scan(inputs, weights, pairing, docs, _carry_of(state, inputs, weights, pairing))
+        return scan(inputs, weights, pairing, starts, None)[0], None
+    y, carry = scan(inputs, weights, pairing, starts, _carry_of(state, inputs, weights, pairing))
     assert carry is not None
-    return y, _state_of(carry, state, inputs, weights, pairing, docs)
+    return y, _state_of(carry, state, inputs, weights, pairing, starts)
 
 
-def _count_documents(doc_ids: Tensor | None, v: Tensor) -> Tensor:
-    """Number each row's documents 0, 1, 2…, since ids may come back later in a row."""
+def _document_starts(doc_ids: Tensor | None, v: Tensor) -> Tensor:
+    """The first token of each token's document. An id may come back later in a row, for a new one."""
     if doc_ids is None:
         return v.new_zeros(v.shape[:2], dtype=torch.int32)
-    return F.pad(doc_ids[:, 1:] != doc_ids[:, :-1], (1, 0)).cumsum(1, dtype=torch.int32).contiguous()
+    numbers = F.pad(doc_ids[:, 1:] != doc_ids[:, :-1], (1, 0)).cumsum(1).contiguous()
+    return torch.searchsorted(numbers, numbers, out_int32=True)
 
 
 def _carry_of(state: Mamba3State, x: Mamba3Inputs, weights: Mamba3Weights, pairing: str) -> Tensor:
@@ -63,10 +64,10 @@ def _carry_of(state: Mamba3State, x: Mamba3Inputs, weights: Mamba3Weights, pairi
 
 
 def _state_of(
-    carry: Tensor, before: Mamba3State, x: Mamba3Inputs, weights: Mamba3Weights, pairing: str, docs: Tensor
+    carry: Tensor, before: Mamba3State, x: Mamba3Inputs, weights: Mamba3Weights, pairing: str, starts: Tensor
 ) -> Mamba3State:
-    last_doc = docs[:, None, -1:, None]
-    gained = (reference.phase_steps(x) * (docs[:, None, :, None] == last_doc)).sum(2, keepdim=True)
+    last_doc = starts[:, None, -1:, None]
+    gained = (reference.phase_steps(x) * (starts[:, None, :, None] == last_doc)).sum(2, keepdim=True)
     phase = reference.wrap(before.phase[:, :, None] * (last_doc == 0) + gained, x.v)
     k = reference.embed(x.k[:, -1:], weights.k_bias, phase, pairing)[:, :, 0].transpose(1, 2)
     return Mamba3State(phase[:, :, 0], reference.rotate(carry, phase, pairing), k, x.v[:, -1])

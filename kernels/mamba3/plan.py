@@ -5,7 +5,6 @@ A tile of q or k has `rows` rows: row t·R + r is rank r of token t of a *chunk*
 handled as two *halves*, because by default only the first one rotates.
 """
 
-import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ RANKS = (1, 2, 4)
 LARGEST_STATE_SIZE = 128
 LARGEST_HEAD_DIM = 128
 SMALLEST_DOT = 16
+WALKED_ROWS = 16  # of a state, in one program of the walk along the row
 
 
 class Launch(NamedTuple):
@@ -24,19 +24,33 @@ class Launch(NamedTuple):
     num_stages: int
 
 
-@dataclass(frozen=True)
-class Tuning:
+class Tuning(NamedTuple):
     rows: int
     segment: int  # tokens
-    carry: Launch
-    values: Launch
-    keys: Launch
+    states: Launch = Launch(4, 3)
+    values: Launch = Launch(4, 2)
+    keys: Launch = Launch(4, 2)
+    heads: Launch = Launch(4, 3)
+    phases: Launch = Launch(4, 1)
     tma: bool = False
 
 
-HOPPER = Tuning(rows=64, segment=256, carry=Launch(4, 4), values=Launch(4, 2), keys=Launch(4, 2), tma=True)
-AMPERE = Tuning(rows=32, segment=256, carry=Launch(4, 3), values=Launch(4, 2), keys=Launch(4, 2))
-FLOAT32 = Tuning(rows=16, segment=128, carry=Launch(4, 2), values=Launch(4, 1), keys=Launch(4, 1))
+HOPPER = Tuning(rows=64, segment=256, tma=True)
+# A third stage, where two programs still share a multiprocessor with it.
+HOPPER_MIMO = HOPPER._replace(values=Launch(4, 3), keys=Launch(4, 3))
+HOPPER_SISO = HOPPER._replace(segment=512, heads=Launch(4, 4))
+AMPERE = Tuning(rows=32, segment=256)
+FLOAT32 = Tuning(rows=16, segment=128, values=Launch(4, 1), keys=Launch(4, 1), heads=Launch(8, 1))
+
+
+def tuning_for(gpu: Gpu, dtype: torch.dtype, rank: int, state_size: int, head_dim: int) -> Tuning:
+    if dtype == torch.float32:
+        return FLOAT32 if max(state_size, head_dim) > 32 else FLOAT32._replace(rows=64)
+    if gpu.shared_memory < 200 * 1024:
+        return AMPERE._replace(tma=gpu.capability >= (9, 0))
+    if rank == 1:
+        return HOPPER_SISO
+    return HOPPER_MIMO if rank == 4 and head_dim <= 64 else HOPPER
 
 
 @dataclass(frozen=True)
@@ -51,16 +65,9 @@ class Plan:
     half: int  # N / 2, padded
     normalize: bool
     exact: bool  # fp32: no approximate instructions
-    tuning: Tuning
+    rows: int
+    segment: int
     block: int = 64  # tokens that the kernels before and after the scans take at once
-
-    @property
-    def rows(self) -> int:
-        return self.tuning.rows
-
-    @property
-    def segment(self) -> int:
-        return self.tuning.segment
 
     @property
     def chunk(self) -> int:
@@ -76,6 +83,11 @@ class Plan:
         """How many columns of N rotate: one half or both."""
         return self.half if 2 * self.angles <= self.half else 2 * self.half
 
+    @property
+    def summed_tokens(self) -> int:
+        """How many tokens one program sums over the heads."""
+        return min(self.block, 4 * self.chunk)
+
     def padded_length(self, length: int) -> int:
         return (length + self.block - 1) // self.block * self.block
 
@@ -85,14 +97,6 @@ class Plan:
 
 def padded(size: int) -> int:
     return max(SMALLEST_DOT, 1 << (size - 1).bit_length())
-
-
-def tuning_for(gpu: Gpu, dtype: torch.dtype, state_size: int, head_dim: int) -> Tuning:
-    if dtype == torch.float32:
-        return FLOAT32 if max(state_size, head_dim) > 32 else dataclasses.replace(FLOAT32, rows=64)
-    if gpu.shared_memory >= 200 * 1024:
-        return HOPPER
-    return dataclasses.replace(AMPERE, tma=gpu.capability >= (9, 0))
 
 
 def obstacle(dtype: torch.dtype, rank: int, state_size: int, head_dim: int) -> str | None:

@@ -99,12 +99,12 @@ def step(
 
 
 def scan(
-    x: Mamba3Inputs, weights: Mamba3Weights, pairing: str, docs: Tensor, carry: Tensor | None
+    x: Mamba3Inputs, weights: Mamba3Weights, pairing: str, starts: Tensor, carry: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """All tokens at once. Returns y and, if `carry` is given, the carry after the last token.
 
     A carry is h_t + δ_{t+1}·U_t turned back by φ_t, so that the phase starts from 0 after it.
-    `docs` [B, T] counts each row's documents from 0, which is the one that `carry` belongs to.
+    `starts` [B, T] is the first token of each token's document; `carry` belongs to the one at 0.
     """
     length, rank = x.q.shape[1:3]
     chunk = max(CHUNK_ROWS // rank, 1)
@@ -119,7 +119,7 @@ def scan(
         """[B, H, chunks, chunk, R, width] to matrices with row t·R + r."""
         return per_rank.flatten(3, 4).to(x.v.dtype)
 
-    phase = wrap(_sums_within_documents(phase_steps(x), docs), x.v)
+    phase = wrap(_sums_within_documents(phase_steps(x), starts), x.v)
     q = as_rows(in_chunks(embed(x.q, weights.q_bias, phase, pairing)))
     k = as_rows(in_chunks(embed(x.k, weights.k_bias, phase, pairing)))
     values = spread(x.v, weights.v_up, rank)
@@ -127,9 +127,9 @@ def scan(
 
     # A token enters the state through γ and, one step later, through the next token's δ.
     gamma, delta = trapezoid(x)
-    entry = in_chunks(gamma + F.pad(delta[..., 1:] * (docs[:, None, 1:] == docs[:, None, :-1]), (0, 1)))
+    entry = in_chunks(gamma + F.pad(delta[..., 1:] * (starts[:, None, 1:] == starts[:, None, :-1]), (0, 1)))
     log_decay = in_chunks(x.adt.mT.double().clamp(min=LOWEST_LOG_DECAY))
-    chunk_docs = torch.cat([docs, docs[:, -1:].expand(-1, padding)], 1)[:, None].unflatten(2, (-1, chunk))
+    chunk_docs = torch.cat([starts, starts[:, -1:].expand(-1, padding)], 1)[:, None].unflatten(2, (-1, chunk))
     within, read, write, across = (d.to(v.dtype) for d in _decays(log_decay, chunk_docs))
     mixing = within.tril(-1) * entry[..., None, :] + torch.diag_embed(in_chunks(gamma))
 
@@ -148,10 +148,10 @@ def scan(
     return y, None if carry is None else rotate(states[:, :, -1], -phase[:, :, -1:], pairing)
 
 
-def _sums_within_documents(steps: Tensor, docs: Tensor) -> Tensor:
+def _sums_within_documents(steps: Tensor, starts: Tensor) -> Tensor:
     """Running sums of steps [B, H, T, S] that restart with each document."""
     sums = steps.cumsum(2)
-    first_token = torch.searchsorted(docs, docs)[:, None, :, None].expand_as(sums)
+    first_token = starts.long()[:, None, :, None].expand_as(sums)
     return sums - (sums - steps).gather(2, first_token)
 
 

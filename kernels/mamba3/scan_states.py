@@ -1,96 +1,103 @@
-"""The only kernel that walks a whole row: it leaves the state, or its gradient, at each segment's edge."""
+"""The states between segments, or their gradients: each segment's own sum, then one walk along the row.
+
+`kept` is [B, H, segments + 1, P, N]. Phases start from 0 in each segment, so the state is turned
+back by the phase that a segment gained. No phase grows with the length of the row.
+"""
 
 import triton
 import triton.language as tl
 
 from hydralm.kernels.mamba3 import tiles
-from hydralm.kernels.mamba3.tiles import V_UP, Place, Source, Tables
+from hydralm.kernels.mamba3.plan import WALKED_ROWS
+from hydralm.kernels.mamba3.tiles import FROM_SEGMENT_START, TO_SEGMENT_END, V_UP, Place, Source, Tables
+
+ROWS = tl.constexpr(WALKED_ROWS)
 
 
 @triton.jit
-def _walk(
-    keys: Source,
-    bias: tl.tensor,
-    values: Source,
-    gains: tl.tensor,
-    tables: Tables,
-    initial: tl.tensor,
-    kept: tl.tensor,
-    final: tl.tensor,
-    at: Place,
-    half: tl.constexpr,
-    plan: tl.constexpr,
-    backward: tl.constexpr,
-    num_stages: tl.constexpr,
-) -> None:
-    turns: tl.constexpr = half * plan.half < plan.turning
-    v_up = tiles.load_gain(gains, at, V_UP, plan)
-    if initial is None:
-        state = tl.zeros((plan.width, plan.half), tl.float32)
-    else:
-        state = tl.load(initial + tiles.state_offsets(at.lane, half, plan))
+def kept_state(kept: tl.tensor, at: Place, edge: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return kept + (at.lane * (tl.cdiv(at.length, plan.segment) + 1) + edge) * plan.width * 2 * plan.half
 
-    segments = tl.cdiv(at.length, plan.segment)
-    for done in range(segments):
-        segment = segments - 1 - done if backward else done
-        tl.store(kept + tiles.kept_state_offsets(at, segment + backward, half, plan), state)
-        if turns and backward:
-            state = tiles.rotate(state, tiles.load_segment_turns(tables, at, segment, half, plan))
-        chunks = tiles.tokens_in_segment(at, segment, plan) // plan.chunk
-        for step in tl.range(chunks, num_stages=num_stages):
-            token = segment * plan.segment + (chunks - 1 - step if backward else step) * plan.chunk
-            _, writes, decay = tiles.load_edge_weights(tables, at, token, plan, backward)
-            v = tiles.load_values(values, v_up, at, token, plan, backward)
-            state = tiles.absorb(
-                state, decay, v, writes, tiles.load_keys(keys, bias, tables, at, token, half, plan)
-            )
-        if turns and not backward:
-            state = tiles.rotate(state, tiles.load_segment_turns(tables, at, segment, half, plan), back=True)
 
-    if not backward:
-        tl.store(kept + tiles.kept_state_offsets(at, segments, half, plan), state)
-    tl.store(final + tiles.state_offsets(at.lane, half, plan), state)
+@triton.jit
+def _kept_half(
+    kept: tl.tensor, at: Place, edge: tl.tensor, half: tl.constexpr, plan: tl.constexpr
+) -> tl.tensor:
+    return (
+        kept_state(kept, at, edge, plan) + half * plan.half + tiles.grid(plan.width, plan.half, 2 * plan.half)
+    )
+
+
+@triton.jit
+def _segment_turns(
+    segment_turns: tl.tensor, at: Place, segment: tl.tensor, column: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    first = segment_turns + (at.lane * tl.cdiv(at.length, plan.segment) + segment) * plan.turning
+    return tl.load(first + column, column < plan.turning, 1 - column % 2)[None, :]
 
 
 @triton.jit(do_not_specialize=["length"])
-def mamba3_scan_states(
-    keys: Source,
-    bias: tl.tensor,
-    values: Source,
-    gains: tl.tensor,
-    tables: Tables,
-    initial: tl.tensor,
-    kept: tl.tensor,
-    final: tl.tensor,
-    length: tl.tensor,
-    plan: tl.constexpr,
-    backward: tl.constexpr,
-    num_stages: tl.constexpr,
-) -> None:
-    """Sum v·kᵀ from the row's start or, if `backward`, do·qᵀ from its end.
+def mamba3_sum_segments(
+    keys: Source, bias: tl.tensor, gains: tl.tensor,
+    turns: Source, mixing: Source, edges: tl.tensor, segment_turns: tl.tensor,
+    values: Source, kept: tl.tensor, backward: tl.constexpr,
+    length: tl.tensor, plan: tl.constexpr, num_stages: tl.constexpr,
+) -> None:  # fmt: skip
+    """What a segment's v·kᵀ add at its end or, if `backward`, what its do·qᵀ add at its start."""
+    tables = Tables(turns, mixing, edges, segment_turns)
+    at, segment = tiles.segment_of_program(length, plan)
+    low_bias, high_bias = tiles.load_bias(bias, at, 0, plan), tiles.load_bias(bias, at, 1, plan)
+    v_up = None if backward else tiles.load_gain(gains, at, V_UP, plan)
+    low, high = tl.zeros((plan.width, plan.half), tl.float32), tl.zeros((plan.width, plan.half), tl.float32)
 
-    Phases start from 0 in each segment, so the state is turned back by the phase that the segment
-    gained. No phase grows with the length of the row.
-    """
-    at = tiles.place_of(tl.program_id(0) // 2, length, plan)
-    if tl.program_id(0) % 2 == 0:
-        _walk(keys, bias, values, gains, tables, initial, kept, final, at, 0, plan, backward, num_stages)
-    else:
-        _walk(keys, bias, values, gains, tables, initial, kept, final, at, 1, plan, backward, num_stages)
+    for step in tl.range(tiles.tokens_in_segment(at, segment, plan) // plan.chunk, num_stages=num_stages):
+        token = segment * plan.segment + step * plan.chunk
+        weights = tiles.edge_pointer(edges, at, FROM_SEGMENT_START if backward else TO_SEGMENT_END, token)
+        chunk = tiles.load_values(values, at, token, plan, backward)
+        written = tiles.as_rows(chunk, v_up, tl.load(weights + tl.arange(0, plan.chunk)))
+        low = tiles.dot(written, tiles.load_keys(keys, low_bias, tables, at, token, 0, plan), low)
+        high = tiles.dot(written, tiles.load_keys(keys, high_bias, tables, at, token, 1, plan), high)
+
+    edge = segment if backward else segment + 1
+    tl.store(_kept_half(kept, at, edge, 0, plan), low)
+    tl.store(_kept_half(kept, at, edge, 1, plan), high)
+
+
+@triton.jit(do_not_specialize=["length"])
+def mamba3_walk_segments(
+    edges: tl.tensor, segment_turns: tl.tensor, initial: tl.tensor, kept: tl.tensor, final: tl.tensor,
+    backward: tl.constexpr, length: tl.tensor, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """Replace the segments' own sums in `kept` by running ones. A program takes a few rows of a state."""
+    at = tiles.place_of(tl.program_id(0), length, plan)
+    cells = tl.program_id(1) * ROWS * 2 * plan.half + tiles.grid(ROWS, 2 * plan.half, 2 * plan.half)
+    of_lane = at.lane * plan.width * 2 * plan.half + cells
+    state = tl.zeros(cells.shape, tl.float32) if initial is None else tl.load(initial + of_lane)
+    segments = tl.cdiv(length, plan.segment)
+    tl.store(kept_state(kept, at, segments if backward else 0, plan) + cells, state)
+
+    for done in tl.range(segments, num_stages=4):
+        segment = segments - 1 - done if backward else done
+        last_token = segment * plan.segment + tiles.tokens_in_segment(at, segment, plan) - 1
+        decay = tl.load(tiles.edge_pointer(edges, at, FROM_SEGMENT_START, last_token))
+        turns = _segment_turns(segment_turns, at, segment, tl.arange(0, 2 * plan.half), plan)
+        slot = kept_state(kept, at, segment if backward else segment + 1, plan) + cells
+        if backward:
+            state = tiles.rotate(state, turns) * decay + tl.load(slot)
+        else:
+            state = tiles.rotate(state * decay + tl.load(slot), turns, back=True)
+        tl.store(slot, state)
+    tl.store(final + of_lane, state)
 
 
 @triton.jit
 def load_entering_state(
-    kept: tl.tensor,
-    tables: Tables,
-    at: Place,
-    segment: tl.tensor,
-    half: tl.constexpr,
-    plan: tl.constexpr,
-    backward: tl.constexpr,
-) -> tl.tensor:
+    kept: tl.tensor, tables: Tables, at: Place, segment: tl.tensor,
+    half: tl.constexpr, plan: tl.constexpr, backward: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """A half of the state at a segment's start or, if `backward`, of its gradient at the end."""
-    state = tl.load(kept + tiles.kept_state_offsets(at, segment + backward, half, plan)).to(tl.float32)
+    state = tl.load(_kept_half(kept, at, segment + 1 if backward else segment, half, plan)).to(tl.float32)
     if backward and half * plan.half < plan.turning:
-        state = tiles.rotate(state, tiles.load_segment_turns(tables, at, segment, half, plan))
+        column = half * plan.half + tl.arange(0, plan.half)
+        state = tiles.rotate(state, _segment_turns(tables.segment_turns, at, segment, column, plan))
     return state

@@ -4,199 +4,188 @@ Tiles here are transposed, [P, rows]. The state is then the left operand of its 
 in registers, and sums over the rank stay within a thread or two.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from hydralm.kernels.mamba3 import operands, tiles
 from hydralm.kernels.mamba3.scan_states import load_entering_state
-from hydralm.kernels.mamba3.tiles import DOWN, SKIP, V_UP, Z_UP, Place, Source, Strided, Tables
+from hydralm.kernels.mamba3.tiles import DOWN, SKIP, V_UP, Z_UP, Source, Tables
 
 NORM_EPS = tl.constexpr(operands.NORM_EPS)
 
 
+class Scan(NamedTuple):
+    """What stays the same over a segment. Forward, q reads the state and k writes it; backward, they swap."""
+
+    readers: Any
+    reader_biases: Any  # one for each half
+    writers: Any
+    writer_biases: Any
+    skip: Any
+    tables: Any
+    at: Any
+    key_layout: Any
+    value_layout: Any
+
+
 @triton.jit
-def _scan_chunk(
-    readers: Source,
-    reader_bias: tl.tensor,
-    writers: Source,
-    writer_bias: tl.tensor,
-    values: tl.tensor,
-    skip: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    tables: Tables,
-    at: Place,
+def _begin(
+    readers: Source, reader_bias: tl.tensor, writers: Source, writer_bias: tl.tensor, gains: tl.tensor,
+    tables: Tables, states: tl.tensor, length: tl.tensor, plan: tl.constexpr, backward: tl.constexpr,
+) -> tuple[Scan, tl.tensor, tl.tuple]:  # fmt: skip
+    """The program's scan, its segment, and both halves of the state with which it starts."""
+    at, segment = tiles.segment_of_program(length, plan)
+    reader_biases = tiles.load_bias(reader_bias, at, 0, plan), tiles.load_bias(reader_bias, at, 1, plan)
+    writer_biases = tiles.load_bias(writer_bias, at, 0, plan), tiles.load_bias(writer_bias, at, 1, plan)
+    skip = tl.load(gains + (at.head * tiles.GAINS + SKIP) * plan.rank * plan.width)
+    low = load_entering_state(states, tables, at, segment, 0, plan, backward)
+    high = load_entering_state(states, tables, at, segment, 1, plan, backward)
+    layouts = tiles.product_layout(plan.rows, plan.half), tiles.product_layout(plan.width, plan.rows)
+    scan = Scan(readers, reader_biases, writers, writer_biases, skip, tables, at, *layouts)
+    return scan, segment, (low, high)
+
+
+@triton.jit
+def _advance(
+    scan: Scan,
+    state: tl.tuple,
+    chunk: tl.tensor,
+    v_up: tl.tensor,
     token: tl.tensor,
     plan: tl.constexpr,
     backward: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One chunk's result, [P, chunk, R], and both halves of the state after it."""
-    reads, writes, decay = tiles.load_edge_weights(tables, at, token, plan, backward)
-    q_low = tiles.load_keys(readers, reader_bias, tables, at, token, 0, plan).trans()
-    q_high = tiles.load_keys(readers, reader_bias, tables, at, token, 1, plan).trans()
-    k_low = tiles.pinned(tiles.load_keys(writers, writer_bias, tables, at, token, 0, plan))
-    k_high = tiles.pinned(tiles.load_keys(writers, writer_bias, tables, at, token, 1, plan))
-
-    scores = tiles.mix(tiles.dot(k_high, q_high, tiles.dot(k_low, q_low)), tables, at, token, plan, backward)
-    o = tiles.dot(high.to(values.dtype), q_high, tiles.dot(low.to(values.dtype), q_low))
-    o = tiles.dot(values, scores, o * reads[None, :] + skip * values.to(tl.float32))
-    low = tiles.absorb(low, decay, values, writes, k_low)
-    high = tiles.absorb(high, decay, values, writes, k_high)
-    return o.reshape(plan.width, plan.chunk, plan.rank), low, high
+) -> tuple[tl.tensor, tl.tuple]:
+    """One chunk's result, [P, chunk, R], and the state after it."""
+    reads, writes, decay = tiles.load_edges(scan.tables, scan.at, token, plan, backward)
+    written = tiles.as_rows(chunk, v_up, writes)
+    scores = tl.zeros((plan.rows, plan.rows), tl.float32)
+    o = tl.zeros((plan.width, plan.rows), tl.float32)
+    after = ()
+    for half in tl.static_range(2):
+        q = tiles.load_keys(scan.readers, scan.reader_biases[half], scan.tables, scan.at, token, half, plan)
+        k = tiles.load_keys(scan.writers, scan.writer_biases[half], scan.tables, scan.at, token, half, plan)
+        k = tiles.laid_out_as(k, scan.key_layout)
+        scores = tiles.dot(k, q.trans(), scores)
+        o = tiles.dot(state[half].to(q.dtype), q.trans(), o)
+        after += (tiles.dot(written, k, state[half] * decay),)
+    values = tiles.as_rows(chunk, v_up)
+    o = tiles.as_rows(o.reshape(plan.width, plan.chunk, plan.rank), None, reads) + scan.skip * values.to(
+        tl.float32
+    )
+    o = tiles.dot(values, tiles.mix(scores, scan.tables, scan.at, token, plan, backward), o)
+    return o.reshape(plan.width, plan.chunk, plan.rank), after
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def _silu(half_x: tl.tensor, plan: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """silu(x) and its slope in x / 2, through tanh(x / 2): that is one instruction."""
     if plan.exact:
-        return tl.sigmoid(x)
+        tanh = 2 * tl.sigmoid(2 * half_x) - 1
     else:
-        return 0.5 * tiles.approximate("tanh.approx.f32 $0, $1;", 0.5 * x) + 0.5
+        tanh = tiles.approximate("tanh.approx.f32 $0, $1;", half_x)
+    silu = half_x * tanh + half_x
+    return silu, (1 - silu) * tanh + silu + 1
 
 
 @triton.jit
-def _inverse_rms(o: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(tl.sum(o * o, 0, keep_dims=True) / plan.head_dim + NORM_EPS)
-
-
-@triton.jit
-def _load_skip(gains: tl.tensor, at: Place, plan: tl.constexpr) -> tl.tensor:
-    return tl.load(gains + (at.head * tiles.GAINS + SKIP) * plan.rank * plan.width)
+def _mean_over_head(x: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return tl.sum(x, 0, keep_dims=True) / plan.head_dim
 
 
 @triton.jit(do_not_specialize=["length"])
 def mamba3_scan_outputs(
-    q: Source,
-    k: Source,
-    v: Strided,
-    z: Strided,
-    q_bias: tl.tensor,
-    k_bias: tl.tensor,
-    gains: tl.tensor,
-    tables: Tables,
-    states: tl.tensor,
-    y: Strided,
-    length: tl.tensor,
-    plan: tl.constexpr,
-    num_stages: tl.constexpr,
-) -> None:
-    at, segment = tiles.segment_of_program(length, plan)
-    low = load_entering_state(states, tables, at, segment, 0, plan, False)
-    high = load_entering_state(states, tables, at, segment, 1, plan, False)
-    skip, v_up = _load_skip(gains, at, plan), tiles.load_gain(gains, at, V_UP, plan)
-    z_up, down = tiles.load_gain(gains, at, Z_UP, plan), tiles.load_gain(gains, at, DOWN, plan)
+    q: Source, q_bias: tl.tensor, k: Source, k_bias: tl.tensor, gains: tl.tensor,
+    turns: Source, mixing: Source, edges: tl.tensor, segment_turns: tl.tensor,
+    states: tl.tensor, v: Source, z: Source, y: Source,
+    length: tl.tensor, plan: tl.constexpr, num_stages: tl.constexpr,
+) -> None:  # fmt: skip
+    tables = Tables(turns, mixing, edges, segment_turns)
+    scan, segment, state = _begin(q, q_bias, k, k_bias, gains, tables, states, length, plan, False)
+    at = scan.at
+    v_up, down = tiles.load_gain(gains, at, V_UP, plan), tiles.load_gain(gains, at, DOWN, plan)
+    half_z_up = 0.5 * tiles.load_gain(gains, at, Z_UP, plan)
 
-    chunks = tiles.tokens_in_segment(at, segment, plan) // plan.chunk
-    for step in tl.range(chunks, num_stages=num_stages):
+    for step in tl.range(tiles.tokens_in_segment(at, segment, plan) // plan.chunk, num_stages=num_stages):
         token = segment * plan.segment + step * plan.chunk
-        values = tiles.load_values(v, v_up, at, token, plan, False)
-        o, low, high = _scan_chunk(
-            q, q_bias, k, k_bias, values, skip, low, high, tables, at, token, plan, False
-        )
+        o, state = _advance(scan, state, tiles.load_tokens(v, at, token, plan), v_up, token, plan, False)
         if plan.normalize:
-            o *= _inverse_rms(o, plan)
+            o *= tl.rsqrt(_mean_over_head(o * o, plan) + NORM_EPS)
         if z is not None:
-            gate = tiles.load_tokens(z, at, token, plan).to(tl.float32) * z_up
-            o *= gate * _sigmoid(gate, plan)
+            o *= _silu(tiles.load_tokens(z, at, token, plan).to(tl.float32) * half_z_up, plan)[0]
         tiles.store_tokens(y, at, token, tl.sum(o * down, 2), plan)
 
 
 @triton.jit(do_not_specialize=["length"])
 def mamba3_scan_gate_gradients(
-    q: Source,
-    k: Source,
-    v: Strided,
-    z: Strided,
-    q_bias: tl.tensor,
-    k_bias: tl.tensor,
-    gains: tl.tensor,
-    tables: Tables,
-    states: tl.tensor,
-    d_y: Strided,
-    d_o: Source,
-    d_z: Strided,
-    d_gains: tl.tensor,
-    length: tl.tensor,
-    plan: tl.constexpr,
-    num_stages: tl.constexpr,
-) -> None:
+    q: Source, q_bias: tl.tensor, k: Source, k_bias: tl.tensor, gains: tl.tensor,
+    turns: Source, mixing: Source, edges: tl.tensor, segment_turns: tl.tensor,
+    states: tl.tensor, v: Source, z: Source, d_y: Source, d_o: Source, d_z: Source, d_gains: tl.tensor,
+    length: tl.tensor, plan: tl.constexpr, num_stages: tl.constexpr,
+) -> None:  # fmt: skip
     """Compute o again, and take dy back through the sum over ranks, the gate and the norm."""
-    at, segment = tiles.segment_of_program(length, plan)
-    low = load_entering_state(states, tables, at, segment, 0, plan, False)
-    high = load_entering_state(states, tables, at, segment, 1, plan, False)
-    skip, v_up = _load_skip(gains, at, plan), tiles.load_gain(gains, at, V_UP, plan)
-    z_up, down = tiles.load_gain(gains, at, Z_UP, plan), tiles.load_gain(gains, at, DOWN, plan)
+    tables = Tables(turns, mixing, edges, segment_turns)
+    scan, segment, state = _begin(q, q_bias, k, k_bias, gains, tables, states, length, plan, False)
+    at = scan.at
+    v_up, down = tiles.load_gain(gains, at, V_UP, plan), tiles.load_gain(gains, at, DOWN, plan)
+    half_z_up = 0.5 * tiles.load_gain(gains, at, Z_UP, plan)
     d_z_up = tl.zeros((plan.width, plan.rank), tl.float32)
     d_down = tl.zeros((plan.width, plan.rank), tl.float32)
 
-    chunks = tiles.tokens_in_segment(at, segment, plan) // plan.chunk
-    for step in tl.range(chunks, num_stages=num_stages):
+    for step in tl.range(tiles.tokens_in_segment(at, segment, plan) // plan.chunk, num_stages=num_stages):
         token = segment * plan.segment + step * plan.chunk
-        values = tiles.load_values(v, v_up, at, token, plan, False)
-        o, low, high = _scan_chunk(
-            q, q_bias, k, k_bias, values, skip, low, high, tables, at, token, plan, False
-        )
+        o, state = _advance(scan, state, tiles.load_tokens(v, at, token, plan), v_up, token, plan, False)
         if plan.normalize:
-            inverse_rms = _inverse_rms(o, plan)
+            inverse_rms = tl.rsqrt(_mean_over_head(o * o, plan) + NORM_EPS)
             o *= inverse_rms
         gradient = tiles.load_tokens(d_y, at, token, plan).to(tl.float32)
+        d_scale = gradient * o
         if z is not None:
-            raw_gate = tiles.load_tokens(z, at, token, plan).to(tl.float32)
-            sigmoid = _sigmoid(raw_gate * z_up, plan)
-            silu = raw_gate * z_up * sigmoid
-            d_gate = gradient * o * (sigmoid + silu * (1 - sigmoid))
-            tiles.store_tokens(d_z, at, token, tl.sum(d_gate * (down * z_up), 2), plan)
-            d_z_up += tl.sum(d_gate * raw_gate, 1)
+            gate = tiles.load_tokens(z, at, token, plan).to(tl.float32)
+            silu, slope = _silu(gate * half_z_up, plan)
+            d_gate = d_scale * slope
+            tiles.store_tokens(d_z, at, token, tl.sum(d_gate * (down * half_z_up), 2), plan)
+            d_z_up += tl.sum(d_gate * gate, 1)
             gradient *= silu
-        d_down += tl.sum(gradient * o, 1)
+            d_scale *= silu
+        d_down += tl.sum(d_scale, 1)
         gradient *= down
         if plan.normalize:
-            gradient = inverse_rms * (
-                gradient - o * (tl.sum(gradient * o, 0, keep_dims=True) / plan.head_dim)
-            )
-        corner, sheet_shape = tiles.output_gradient_corner(at, token, plan)
-        tiles.store_sheet(d_o, corner, sheet_shape, gradient.reshape(plan.width, plan.rows).to(values.dtype))
+            gradient = inverse_rms * (gradient - o * _mean_over_head(gradient * o, plan))
+        rounded = gradient.reshape(plan.width, plan.rows).to(states.dtype.element_ty)
+        tiles.store(d_o, tiles.d_o_corner(at, token, plan), tiles.laid_out_as(rounded, scan.value_layout))
 
-    d_z_up *= down.reshape(plan.width, plan.rank)
+    d_z_up *= 0.5 * down.reshape(plan.width, plan.rank)
     tl.store(d_gains + tiles.gain_offsets(tl.program_id(0), Z_UP, plan), d_z_up)
     tl.store(d_gains + tiles.gain_offsets(tl.program_id(0), DOWN, plan), d_down)
 
 
 @triton.jit(do_not_specialize=["length"])
 def mamba3_scan_value_gradients(
-    q: Source,
-    k: Source,
-    v: Strided,
-    q_bias: tl.tensor,
-    k_bias: tl.tensor,
-    gains: tl.tensor,
-    tables: Tables,
-    d_states: tl.tensor,
-    d_o: Source,
-    d_v: Strided,
-    d_gains: tl.tensor,
-    length: tl.tensor,
-    plan: tl.constexpr,
-    num_stages: tl.constexpr,
-) -> None:
+    q: Source, q_bias: tl.tensor, k: Source, k_bias: tl.tensor, gains: tl.tensor,
+    turns: Source, mixing: Source, edges: tl.tensor, segment_turns: tl.tensor,
+    d_states: tl.tensor, v: Source, d_o: Source, d_v: Source, d_gains: tl.tensor,
+    length: tl.tensor, plan: tl.constexpr, num_stages: tl.constexpr,
+) -> None:  # fmt: skip
     """The forward scan run backward in time, with q and k swapped and do in the place of v."""
-    at, segment = tiles.segment_of_program(length, plan)
-    low = load_entering_state(d_states, tables, at, segment, 0, plan, True)
-    high = load_entering_state(d_states, tables, at, segment, 1, plan, True)
-    skip, v_up = _load_skip(gains, at, plan), tiles.load_gain(gains, at, V_UP, plan)
+    tables = Tables(turns, mixing, edges, segment_turns)
+    scan, segment, state = _begin(k, k_bias, q, q_bias, gains, tables, d_states, length, plan, True)
+    at = scan.at
+    v_up = tiles.load_gain(gains, at, V_UP, plan)
     d_v_up = tl.zeros((plan.width, plan.rank), tl.float32)
     d_skip = tl.zeros((plan.width, plan.rank), tl.float32)
 
     chunks = tiles.tokens_in_segment(at, segment, plan) // plan.chunk
     for step in tl.range(chunks, num_stages=num_stages):
         token = segment * plan.segment + (chunks - 1 - step) * plan.chunk
-        values = tiles.load_values(d_o, v_up, at, token, plan, True)
-        gradient, low, high = _scan_chunk(
-            k, k_bias, q, q_bias, values, skip, low, high, tables, at, token, plan, True
-        )
+        loaded = tiles.as_rows(tiles.load_values(d_o, at, token, plan, True), None)
+        values = tiles.laid_out_as(loaded, scan.value_layout).reshape(plan.width, plan.chunk, plan.rank)
+        gradient, state = _advance(scan, state, values, None, token, plan, True)
         raw_v = tiles.load_tokens(v, at, token, plan).to(tl.float32)
         tiles.store_tokens(d_v, at, token, tl.sum(gradient * v_up, 2), plan)
         d_v_up += tl.sum(gradient * raw_v, 1)
-        d_skip += tl.sum(values.reshape(plan.width, plan.chunk, plan.rank).to(tl.float32) * raw_v, 1)
+        d_skip += tl.sum(values.to(tl.float32) * raw_v, 1)
 
     d_skip *= v_up.reshape(plan.width, plan.rank)
     tl.store(d_gains + tiles.gain_offsets(tl.program_id(0), V_UP, plan), d_v_up)

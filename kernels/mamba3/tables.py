@@ -10,42 +10,60 @@ import triton
 import triton.language as tl
 
 from hydralm.kernels.mamba3 import tiles
-from hydralm.kernels.mamba3.tiles import ADT, DT, RATES, TRAP, Place, Strided, Tables
+from hydralm.kernels.mamba3.scan_states import kept_state
+from hydralm.kernels.mamba3.tiles import ADT, DT, RATES, TRAP, Place, Source
 
 PI = tl.constexpr(math.pi)
+LOG2_E = tl.constexpr(math.log2(math.e))
 # A stronger decay leaves nothing either, and would cost the sums of logarithms their precision.
 LOWEST_LOG_DECAY = tl.constexpr(-30.0)
 TINY = tl.constexpr(1e-36)
 
 
 @triton.jit
-def _docs(docs: tl.tensor, at: Place, t: tl.tensor) -> tl.tensor:
-    """Tokens before the row belong to its first document, and tokens after it to its last."""
-    return tl.load(docs + at.batch.to(tl.int64) * at.length + tl.minimum(tl.maximum(t, 0), at.length - 1))
-
-
-@triton.jit
-def _rate_offsets(at: Place, slot: tl.constexpr, t: tl.tensor) -> tl.tensor:
-    return (at.lane * RATES + slot) * at.length + t
+def _start(starts: tl.tensor, at: Place, t: tl.tensor) -> tl.tensor:
+    """Where the document of token t begins. The first one begins at −1, before the carry."""
+    start = tl.load(starts + at.batch.to(tl.int64) * at.length + tl.minimum(t, at.length - 1))
+    return tl.where(start == 0, -1, start)
 
 
 @triton.jit
 def _rate(rates: tl.tensor, at: Place, slot: tl.constexpr, t: tl.tensor) -> tl.tensor:
-    return tl.load(rates + _rate_offsets(at, slot, t), (t >= 0) & (t < at.length), 0.0)
+    return tl.load(rates + (at.lane * RATES + slot) * at.length + t, t < at.length, 0.0)
 
 
 @triton.jit
-def _entry_weights(rates: tl.tensor, docs: tl.tensor, at: Place, t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _sigmoid(x: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """Good to the last bit or two either way; the second form skips the care for subnormals."""
+    if plan.exact:
+        return tl.sigmoid(x)
+    else:
+        return tiles.approximate("rcp.approx.ftz.f32 $0, $1;", 1 + tl.exp2(-LOG2_E * x))
+
+
+@triton.jit
+def _entry_weights(
+    rates: tl.tensor, starts: tl.tensor, at: Place, t: tl.tensor, plan: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """γ_t, with which token t reaches itself, and γ_t + δ_{t+1}, with which it reaches later ones."""
-    gamma = tl.sigmoid(_rate(rates, at, TRAP, t)) * _rate(rates, at, DT, t)
-    delta = tl.sigmoid(-_rate(rates, at, TRAP, t + 1)) * _rate(rates, at, DT, t + 1)
-    return gamma, gamma + tl.where(_docs(docs, at, t + 1) == _docs(docs, at, t), delta, 0.0)
+    gamma = _sigmoid(_rate(rates, at, TRAP, t), plan) * _rate(rates, at, DT, t)
+    delta = _sigmoid(-_rate(rates, at, TRAP, t + 1), plan) * _rate(rates, at, DT, t + 1)
+    return gamma, gamma + tl.where(_start(starts, at, t + 1) <= t, delta, 0.0)
 
 
 @triton.jit
-def _angle_tanh(angles: Strided, at: Place, token: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    pointers, inside = tiles.token_pointers(angles, at, token, plan.block, plan.turning // 2, plan.angles)
-    return 2 * tl.sigmoid(2 * tl.load(pointers, inside, 0.0).to(tl.float32)) - 1
+def _angle_tanh(angles: Source, at: Place, token: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    corner, extent = (at.batch, at.head, token, 0), (at.length, plan.angles)
+    raw = tiles.load(angles, corner, (plan.block, plan.turning // 2), extent)
+    return 2 * _sigmoid(2 * raw.to(tl.float32), plan) - 1
+
+
+@triton.jit
+def _masked_sums(mask: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """mask @ x to fp32's precision, as two products of the 11 bits that the matrix units keep."""
+    high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    ones = tl.where(mask, 1.0, 0.0)
+    return tl.dot(ones, high, tl.dot(ones, x - high, input_precision="tf32"), input_precision="tf32")
 
 
 @triton.jit
@@ -54,9 +72,9 @@ def _fraction(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _cos_and_sin(revolutions: tl.tensor, exact: tl.constexpr) -> tl.tensor:
+def _cos_and_sin(revolutions: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     phase = 2 * PI * revolutions
-    if exact:
+    if plan.exact:
         return tl.interleave(tl.cos(phase), tl.sin(phase))
     else:
         cos = tiles.approximate("cos.approx.ftz.f32 $0, $1;", phase)
@@ -69,135 +87,173 @@ def _row(x: tl.tensor, index: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tabulate_decay(
-    rates: tl.tensor, docs: tl.tensor, tables: Tables, at: Place, token: tl.tensor, plan: tl.constexpr
-) -> None:
-    chunks: tl.constexpr = plan.block // plan.chunk
-    t = token + tiles.grid(chunks, plan.chunk, plan.chunk)
-    chunk_start = token + tl.arange(0, chunks)[:, None] * plan.chunk
-    doc = _docs(docs, at, t)
-    log_decay = tl.maximum(_rate(rates, at, ADT, t), LOWEST_LOG_DECAY)
-    gamma, entry = _entry_weights(rates, docs, at, t)
-
-    later, earlier = tl.arange(0, plan.chunk)[None, :, None], tl.arange(0, plan.chunk)[None, None, :]
-    linked = (earlier <= later) & (doc[:, :, None] == doc[:, None, :])
-    sums = tl.sum(tl.where(linked, log_decay[:, None, :], 0.0), 2)
-    reach = tl.exp(tl.where(linked, sums[:, :, None] - sums[:, None, :], -math.inf)) * entry[:, None, :]
-
-    first = at.lane * at.padded_length
-    mixing = tl.where(earlier == later, gamma[:, None, :], reach)
-    tl.store(tables.mixing + (first + t[:, :, None]) * plan.chunk + earlier, mixing)
-    tl.store(tables.reads + first + t, tl.where(doc == _docs(docs, at, chunk_start - 1), tl.exp(sums), 0.0))
-    tl.store(tables.writes + first + t, tl.sum(tl.where(later == plan.chunk - 1, reach, 0.0), 1))
-
-
-@triton.jit(do_not_specialize=["length"])
-def mamba3_tabulate(
-    rates: tl.tensor, angles: Strided, docs: tl.tensor, tables: Tables, length: tl.tensor, plan: tl.constexpr
-) -> None:
-    """Fill one segment of `tables`."""
-    at, segment = tiles.segment_of_program(length, plan)
-    within = tl.arange(0, plan.block)
-    # Phases are counted in revolutions, where dropping the whole ones is exact.
-    so_far = tl.zeros((1, plan.turning // 2), tl.float32)
-    for step in range(0, tiles.tokens_in_segment(at, segment, plan), plan.block):
-        token = segment * plan.segment + step
-        _tabulate_decay(rates, docs, tables, at, token, plan)
-
-        doc = _docs(docs, at, token + within)
-        linked = (within[None, :] <= within[:, None]) & (doc[None, :] == doc[:, None])
-        turned = 0.5 * _angle_tanh(angles, at, token, plan) * _rate(rates, at, DT, token + within)[:, None]
-        inherited = tl.where((doc == _docs(docs, at, token - 1))[:, None], so_far, 0.0)
-        phase = _fraction(tiles.dot(linked.to(tl.float32), _fraction(turned)) + inherited)
-        first = (at.lane * at.padded_length + token) * plan.turning
-        turns = tables.turns + first + tiles.grid(plan.block, plan.turning, plan.turning)
-        tl.store(turns, _cos_and_sin(phase, plan.exact))
-        so_far = _row(phase, plan.block - 1)
-
-    first = (at.lane * tl.cdiv(length, plan.segment) + segment) * plan.turning
-    tl.store(tables.segment_turns + first + tiles.grid(1, plan.turning, 0), _cos_and_sin(so_far, plan.exact))
+def _add_unless_cut(before: tl.tensor, cut_before: tl.tensor, x: tl.tensor, cut: tl.tensor) -> tl.tuple:
+    return tl.where(cut, x, before + x), cut_before | cut
 
 
 @triton.jit
-def _gradients_at_edge(
-    states: tl.tensor, d_states: tl.tensor, at: Place, edge: tl.tensor, plan: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """What all tokens past a segment's end add to the gradients of its phases and its log decay."""
-    first = (at.lane * (tl.cdiv(at.length, plan.segment) + 1) + edge) * plan.width * 2 * plan.half
-    turning = first + tiles.grid(plan.width, plan.turning, 2 * plan.half)
-    state, d_state = tl.load(states + turning).to(tl.float32), tl.load(d_states + turning).to(tl.float32)
-    d_phase = -tl.sum(tiles.cross(state, d_state), 0, keep_dims=True)
-    products = state * d_state
-    if plan.turning == plan.half:
-        fixed = turning + plan.half
-        products += tl.load(states + fixed).to(tl.float32) * tl.load(d_states + fixed).to(tl.float32)
-    return d_phase, tl.sum(products)
+def _flat(x: tl.tensor) -> tl.tensor:
+    return x.reshape(1, x.shape[0] * x.shape[1])
+
+
+@triton.jit
+def _store_edges(
+    edges: tl.tensor,
+    slot: tl.constexpr,
+    at: Place,
+    t: tl.tensor,
+    start: tl.tensor,
+    log_decay: tl.tensor,
+    entry: tl.tensor,
+) -> None:
+    """Each row of t is a stretch of tokens. Fill `slot` from its start, and the next slot to its end."""
+    from_start = tl.where(start < tl.min(t, 1, keep_dims=True), tl.exp2(tl.cumsum(log_decay, 1)), 0.0)
+    after = tl.exp2(tl.cumsum(log_decay, 1, reverse=True) - log_decay)
+    to_end = tl.where(start == tl.max(start, 1, keep_dims=True), after * entry, 0.0)
+    tl.store(tiles.edge_pointer(edges, at, slot, t), from_start, t < at.padded_length)
+    tl.store(tiles.edge_pointer(edges, at, slot + 1, t), to_end, t < at.padded_length)
 
 
 @triton.jit(do_not_specialize=["length"])
-def mamba3_rate_gradients(
+def mamba3_tabulate_decay(
     rates: tl.tensor,
-    angles: Strided,
-    docs: tl.tensor,
-    states: tl.tensor,
-    d_states: tl.tensor,
-    d_phases: tl.tensor,
-    q_products: tl.tensor,
-    k_products: tl.tensor,
-    same_token: tl.tensor,
-    d_rates: tl.tensor,
-    d_angles: Strided,
+    starts: tl.tensor,
+    mixing: tl.tensor,
+    edges: tl.tensor,
     length: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """Turn the key scans' by-products into the gradients of A·Δ, Δ, the trapezoid and the angles.
+    """Fill one segment of `mixing` and `edges`."""
+    at, segment = tiles.segment_of_program(length, plan)
+    chunks: tl.constexpr = plan.segment // plan.chunk
+    chunk_start = segment * plan.segment + tl.arange(0, chunks)[:, None] * plan.chunk
+    within = tl.arange(0, plan.chunk)[None, :]
+    t = chunk_start + within
+    start = _start(starts, at, t)
+    gamma, entry = _entry_weights(rates, starts, at, t, plan)
+    log_decay = LOG2_E * tl.maximum(_rate(rates, at, ADT, t), LOWEST_LOG_DECAY)
+    _store_edges(edges, tiles.FROM_CHUNK_START, at, t, start, log_decay, entry)
+    _store_edges(edges, tiles.FROM_SEGMENT_START, at, _flat(t), _flat(start), _flat(log_decay), _flat(entry))
 
-    A token's decay and phase step act on all later tokens, so these are sums from the end. Each
-    segment starts its sums afresh from the state and its gradient: rounding errors, which do not
-    decay as the true terms do, would otherwise pile up along the whole row.
+    sums, _ = tl.associative_scan((log_decay, start == t), 1, _add_unless_cut)
+    later, earlier = within[:, :, None], within[:, None, :]
+    linked = (earlier < later) & (earlier >= (start - chunk_start)[:, :, None])
+    reach = tl.exp2(tl.where(linked, sums[:, :, None] - sums[:, None, :], -math.inf)) * entry[:, None, :]
+    mixing += (at.lane * at.padded_length + segment * plan.segment) * plan.chunk
+    cells = (t[:, :, None] - segment * plan.segment) * plan.chunk + earlier
+    tl.store(
+        mixing + cells, tl.where(earlier == later, gamma[:, :, None], reach), t[:, :, None] < at.padded_length
+    )
+
+
+@triton.jit(do_not_specialize=["length"])
+def mamba3_tabulate_phase(
+    rates: tl.tensor, angles: Source, starts: tl.tensor, turns: tl.tensor, segment_turns: tl.tensor,
+    length: tl.tensor, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fill one segment of `turns`. Phases count revolutions here, where dropping whole ones is exact."""
+    at, segment = tiles.segment_of_program(length, plan)
+    later, earlier = tl.arange(0, plan.block)[:, None], tl.arange(0, plan.block)[None, :]
+    so_far = tl.zeros((1, plan.turning // 2), tl.float32)
+    for step in range(0, tiles.tokens_in_segment(at, segment, plan), plan.block):
+        token = segment * plan.segment + step
+        start = _start(starts, at, token + later) - token
+        turned = _fraction(0.5 * _rate(rates, at, DT, token + later) * _angle_tanh(angles, at, token, plan))
+        phase = _masked_sums((earlier >= start) & (earlier <= later), turned)
+        phase = _fraction(phase + tl.where(start < 0, so_far, 0.0))
+        first = turns + (at.lane * at.padded_length + token) * plan.turning
+        tl.store(first + tiles.grid(plan.block, plan.turning, plan.turning), _cos_and_sin(phase, plan))
+        so_far = _row(phase, plan.block - 1)
+
+    first = segment_turns + (at.lane * tl.cdiv(length, plan.segment) + segment) * plan.turning
+    tl.store(first + tiles.grid(1, plan.turning, 0), _cos_and_sin(so_far, plan))
+
+
+@triton.jit
+def _load_at_end(
+    kept: tl.tensor, at: Place, segment: tl.tensor, columns: tl.constexpr, plan: tl.constexpr
+) -> tl.tensor:
+    first = kept_state(kept, at, segment + 1, plan)
+    return tl.load(first + tiles.grid(plan.width, columns, 2 * plan.half)).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["length"])
+def mamba3_angle_gradients(
+    rates: tl.tensor, angles: Source, starts: tl.tensor, states: tl.tensor, d_states: tl.tensor,
+    d_phases: tl.tensor, d_angles: Source, d_rates: tl.tensor, length: tl.tensor, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradient of the angles, and the part of Δ's that comes through the phase.
+
+    A step of the phase turns all later tokens, so its gradient is a sum from the end. The state and
+    its gradient give the sum past each segment afresh: rounding errors, which do not decay as the
+    true terms do, would otherwise pile up along the whole row.
     """
     at, segment = tiles.segment_of_program(length, plan)
-    d_phase_later, d_decay_later = _gradients_at_edge(states, d_states, at, segment + 1, plan)
-    within, first = tl.arange(0, plan.block), at.lane * at.padded_length
+    state = _load_at_end(states, at, segment, plan.turning, plan)
+    past = -tl.sum(
+        tiles.cross(state, _load_at_end(d_states, at, segment, plan.turning, plan)), 0, keep_dims=True
+    )
+    within, angle_count = tl.arange(0, plan.block), plan.turning // 2
     tokens = tiles.tokens_in_segment(at, segment, plan)
     for step in range(0, tokens, plan.block):
         token = segment * plan.segment + tokens - plan.block - step
         t = token + within
-        doc, dt = _docs(docs, at, t), _rate(rates, at, DT, t)
-        continues = doc == _docs(docs, at, t - 1)
-        reaches_end = continues & (doc == _docs(docs, at, token + plan.block - 1))
-        linked = (within[None, :] >= within[:, None]) & (doc[None, :] == doc[:, None]) & continues[:, None]
-
-        k_product, own = tl.load(k_products + first + t), tl.load(same_token + first + t)
-        d_decay = tl.sum(tl.where(linked, (tl.load(q_products + first + t) - k_product)[None, :], 0.0), 1)
-        d_decay += tl.where(reaches_end, d_decay_later, 0.0)
-        d_decay_later = tl.sum(tl.where(within == 0, d_decay, 0.0))
-
-        angle_grid = tiles.grid(plan.block, plan.turning // 2, plan.turning // 2)
-        d_phase = tl.load(d_phases + (first + token) * (plan.turning // 2) + angle_grid)
-        d_phase = tiles.dot(linked.to(tl.float32), d_phase) + tl.where(
-            reaches_end[:, None], d_phase_later, 0.0
+        turned_by = (t[:, None] <= t[None, :]) & (t[:, None] > _start(starts, at, t)[None, :])
+        first = d_phases + (at.lane * at.padded_length + token) * angle_count
+        d_step = _masked_sums(
+            turned_by, tl.load(first + tiles.grid(plan.block, plan.turning // 2, angle_count))
         )
-        d_phase_later = _row(d_phase, 0)
+        d_step += tl.where(t[:, None] > _start(starts, at, token + plan.block - 1), past, 0.0)
+        past = _row(d_step, 0)
+
         tanh = _angle_tanh(angles, at, token, plan)
-        pointers, inside = tiles.token_pointers(
-            d_angles, at, token, plan.block, plan.turning // 2, plan.angles
-        )
-        tl.store(pointers, PI * dt[:, None] * (1 - tanh * tanh) * d_phase, inside)
+        d_angle = PI * _rate(rates, at, DT, t)[:, None] * (1 - tanh * tanh) * d_step
+        tiles.store(d_angles, (at.batch, at.head, token, 0), d_angle, (length, plan.angles))
+        tl.store(d_rates + (at.lane * RATES + DT) * length + t, PI * tl.sum(tanh * d_step, 1), t < length)
 
-        # The products are gradients of logarithms: `own` of γ_t's, the rest of γ_t + δ_{t+1}'s.
-        gamma, entry = _entry_weights(rates, docs, at, t)
-        _, entry_before = _entry_weights(rates, docs, at, t - 1)
-        before = first + tl.maximum(t - 1, 0)
-        d_log_entry_before = tl.load(k_products + before) - tl.load(same_token + before)
-        trap = _rate(rates, at, TRAP, t)
-        d_log_gamma = own + (k_product - own) * (gamma / tl.maximum(entry, TINY))
-        share = tl.sigmoid(-trap) * dt / tl.maximum(entry_before, TINY)
-        d_log_delta = tl.where(continues & (t > 0), d_log_entry_before * share, 0.0)
 
-        d_dt = (d_log_gamma + d_log_delta) / tl.maximum(dt, TINY) + PI * tl.sum(tanh * d_phase, 1)
-        d_trap = d_log_gamma * tl.sigmoid(-trap) - d_log_delta * tl.sigmoid(trap)
-        d_adt = tl.where(_rate(rates, at, ADT, t) > LOWEST_LOG_DECAY, d_decay, 0.0)
-        tl.store(d_rates + _rate_offsets(at, ADT, t), d_adt, t < length)
-        tl.store(d_rates + _rate_offsets(at, DT, t), d_dt, t < length)
-        tl.store(d_rates + _rate_offsets(at, TRAP, t), d_trap, t < length)
+@triton.jit(do_not_specialize=["length"])
+def mamba3_rate_gradients(
+    rates: tl.tensor, starts: tl.tensor, states: tl.tensor, d_states: tl.tensor,
+    q_products: tl.tensor, k_products: tl.tensor, same_token: tl.tensor, d_rates: tl.tensor,
+    length: tl.tensor, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of A·Δ, a sum from the end like the angles', of the trapezoid, and the rest of Δ's."""
+    at, segment = tiles.segment_of_program(length, plan)
+    state = _load_at_end(states, at, segment, 2 * plan.half, plan)
+    past = tl.sum(state * _load_at_end(d_states, at, segment, 2 * plan.half, plan))
+    last = (segment + 1) * plan.segment - 1
+    t = last - tl.arange(0, plan.segment)
+    of_tokens, inside = at.lane * at.padded_length + t, t < length
+    continues = _start(starts, at, t) < t
+
+    k_product, own = (
+        tl.load(k_products + of_tokens, inside, 0.0),
+        tl.load(same_token + of_tokens, inside, 0.0),
+    )
+    d_sums = tl.load(q_products + of_tokens, inside, 0.0) - k_product + tl.where(t == last, past, 0.0)
+    d_adt, _ = tl.associative_scan((d_sums, _start(starts, at, t + 1) > t), 0, _add_unless_cut)
+    d_adt = tl.where(continues & (_rate(rates, at, ADT, t) > LOWEST_LOG_DECAY), d_adt, 0.0)
+
+    # The products are gradients of logarithms: `own` of γ_t's, and the rest of γ_t + δ_{t+1}'s.
+    gamma, entry = _entry_weights(rates, starts, at, t, plan)
+    d_log_gamma = own + (k_product - own) * (gamma / tl.maximum(entry, TINY))
+    follows = inside & continues & (t > 0)
+    _, entry_before = _entry_weights(rates, starts, at, tl.maximum(t - 1, 0), plan)
+    rest_before = tl.load(k_products + of_tokens - 1, follows, 0.0) - tl.load(
+        same_token + of_tokens - 1, follows, 0.0
+    )
+    dt, trap = _rate(rates, at, DT, t), _rate(rates, at, TRAP, t)
+    d_log_delta = tl.where(
+        follows, rest_before * (_sigmoid(-trap, plan) * dt / tl.maximum(entry_before, TINY)), 0.0
+    )
+
+    d_rates += at.lane * RATES * length + t
+    d_dt = tl.load(d_rates + DT * length, inside) + (d_log_gamma + d_log_delta) / tl.maximum(dt, TINY)
+    tl.store(d_rates + ADT * length, d_adt, inside)
+    tl.store(d_rates + DT * length, d_dt, inside)
+    tl.store(
+        d_rates + TRAP * length,
+        d_log_gamma * _sigmoid(-trap, plan) - d_log_delta * _sigmoid(trap, plan),
+        inside,
+    )

@@ -1,35 +1,38 @@
-"""Triton helpers that load, store and rotate tiles. `plan.py` explains the words."""
+"""Triton helpers that find, load, store and rotate tiles. `plan.py` explains the words."""
 
 from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
-# Slots of `gains` [H, 4, R, P] and of `rates` [B, H, 3, T].
+# Slots of `gains` [H, 4, R, P], `rates` [B, H, 3, T] and `edges` [B, H, 4, T].
 SKIP, V_UP, Z_UP, DOWN, GAINS = (tl.constexpr(slot) for slot in range(5))
 ADT, DT, TRAP, RATES = (tl.constexpr(slot) for slot in range(4))
+FROM_CHUNK_START, TO_CHUNK_END, FROM_SEGMENT_START, TO_SEGMENT_END, EDGES = (
+    tl.constexpr(slot) for slot in range(5)
+)
 
-# A pointer, a TMA descriptor or a `Strided`. Triton takes neither unions nor Any as annotations.
+# A [B, H, rows, columns] tensor, as a TMA descriptor or a `Strided`. Triton rejects unions as annotations.
 Source: TypeAlias = tl.core.base_value
 
 
 class Strided(NamedTuple):
-    """A [B, T, H, width] tensor whose last axis is contiguous."""
-
     data: Any
     batch_stride: Any
-    token_stride: Any
     head_stride: Any
+    row_stride: Any
 
 
 class Tables(NamedTuple):
-    """What the scans need of Δ, the decay, the phase and the documents. T is padded to whole blocks."""
+    """What the scans need of Δ, the decay, the phase and the documents. T is padded to whole blocks.
 
-    turns: Any  # [B·H, T, turning]: cos and sin of the phase since the segment began, interleaved
-    segment_turns: Any  # [B·H, segments, turning]: the same in fp32, at each segment's end
-    mixing: Any  # [B·H, T, chunk]: the weight with which each token of its chunk reaches a token
-    reads: Any  # [B·H, T]: the decay from the chunk's start to a token
-    writes: Any  # [B·H, T]: the weight with which a token reaches the chunk's end
+    Kernels take the fields one by one, since a tuple cannot carry a TMA descriptor into a kernel.
+    """
+
+    turns: Any  # [B, H, T, turning]: cos and sin of the phase since the segment began, interleaved
+    mixing: Any  # [B, H, T, chunk]: the weight with which each token of its chunk reaches a token
+    edges: Any  # [B, H, 4, T]: the weights with which a start reaches a token, and the token an end
+    segment_turns: Any  # [B, H, segments, turning]: `turns` in fp32, at each segment's end
 
 
 class Place(NamedTuple):
@@ -37,7 +40,7 @@ class Place(NamedTuple):
 
     batch: Any
     head: Any
-    lane: Any  # batch·H + head
+    lane: Any  # batch·H + head, in 64 bits
     length: Any
     padded_length: Any
 
@@ -78,69 +81,45 @@ def approximate(instruction: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pinned(x: tl.tensor) -> tl.tensor:
-    """x itself. It stops Triton from computing x anew in the layout of each product that takes it."""
-    if x.dtype == tl.bfloat16:
-        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], dtype=x.dtype, is_pure=False, pack=2)
-    return x
+def _pointers(x: Strided, corner: tl.tuple, shape: tl.tuple, extent: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    first = x.data + corner[0].to(tl.int64) * x.batch_stride + corner[1].to(tl.int64) * x.head_stride
+    row, column = tl.arange(0, shape[0])[:, None], corner[3] + tl.arange(0, shape[1])[None, :]
+    inside = tl.full(shape, True, tl.int1)
+    if extent is not None:
+        inside = (row < extent[0] - corner[2]) & (column < extent[1])
+    return first + corner[2].to(tl.int64) * x.row_stride + (row.to(tl.int64) * x.row_stride + column), inside
 
 
 @triton.jit
-def load_sheet(
-    source: Source, corner: tl.tuple, sheet_shape: tl.tuple, rows: tl.constexpr, columns: tl.constexpr
-) -> tl.tensor:
-    """A tile of a contiguous 3-D tensor, given as a TMA descriptor or a pointer. Missing rows are 0."""
-    if isinstance(source, tl.tensor):
-        pointers, inside = _sheet_pointers(source, corner, sheet_shape, rows, columns)
+def load(source: Source, corner: tl.tuple, shape: tl.tuple, extent: tl.tuple = None) -> tl.tensor:
+    """The tile at (batch, head, row, column). Give the tensor's (rows, columns) if it may reach past them."""
+    if isinstance(source, tl.tensor_descriptor):
+        return source.load(corner).reshape(shape)
+    else:
+        pointers, inside = _pointers(source, corner, shape, extent)
         return tl.load(pointers, inside, 0.0)
-    else:
-        return source.load([corner[0].to(tl.int32), corner[1], corner[2]]).reshape(rows, columns)
 
 
 @triton.jit
-def store_sheet(target: Source, corner: tl.tuple, sheet_shape: tl.tuple, tile: tl.tensor) -> None:
-    if isinstance(target, tl.tensor):
-        pointers, inside = _sheet_pointers(target, corner, sheet_shape, tile.shape[0], tile.shape[1])
+def store(target: Source, corner: tl.tuple, tile: tl.tensor, extent: tl.tuple = None) -> None:
+    if isinstance(target, tl.tensor_descriptor):
+        target.store(corner, tile.to(target.dtype).reshape(target.block_shape))
+    else:
+        pointers, inside = _pointers(target, corner, tile.shape, extent)
         tl.store(pointers, tile, inside)
-    else:
-        box = tile.reshape(1, tile.shape[0], tile.shape[1])
-        target.store([corner[0].to(tl.int32), corner[1], corner[2]], box)
 
 
 @triton.jit
-def _sheet_pointers(
-    base: tl.tensor, corner: tl.tuple, sheet_shape: tl.tuple, rows: tl.constexpr, columns: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    first = base + (corner[0].to(tl.int64) * sheet_shape[0] + corner[1]) * sheet_shape[1] + corner[2]
-    inside = tl.arange(0, rows)[:, None] < sheet_shape[0] - corner[1]
-    return first + grid(rows, columns, sheet_shape[1]), inside
-
-
-@triton.jit
-def token_pointers(
-    x: Strided, at: Place, token: tl.tensor, tokens: tl.constexpr, width: tl.constexpr, used: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to [tokens, width] values of one head, and which of them exist."""
-    first = x.data + at.batch.to(tl.int64) * x.batch_stride + at.head.to(tl.int64) * x.head_stride
-    t, column = token + tl.arange(0, tokens)[:, None], tl.arange(0, width)[None, :]
-    inside = t < at.length
-    if used < width:
-        inside &= column < used
-    return first + t.to(tl.int64) * x.token_stride + column, inside
-
-
-@triton.jit
-def load_tokens(x: Strided, at: Place, token: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def load_tokens(x: Source, at: Place, token: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """A chunk of v, z or dy as [P, chunk, 1], ready to broadcast over the rank."""
-    pointers, inside = token_pointers(x, at, token, plan.chunk, plan.width, plan.head_dim)
-    return tl.load(pointers, inside, 0.0).trans()[:, :, None]
+    tile = load(x, (at.batch, at.head, token, 0), (plan.chunk, plan.width), (at.length, plan.head_dim))
+    return tile.trans()[:, :, None]
 
 
 @triton.jit
-def store_tokens(x: Strided, at: Place, token: tl.tensor, tile: tl.tensor, plan: tl.constexpr) -> None:
+def store_tokens(x: Source, at: Place, token: tl.tensor, tile: tl.tensor, plan: tl.constexpr) -> None:
     """Store [P, chunk] as a chunk of y, dv or dz."""
-    pointers, inside = token_pointers(x, at, token, plan.chunk, plan.width, plan.head_dim)
-    tl.store(pointers, tile.to(x.data.dtype.element_ty).trans(), inside)
+    store(x, (at.batch, at.head, token, 0), tile.trans(), (at.length, plan.head_dim))
 
 
 @triton.jit
@@ -156,46 +135,51 @@ def load_gain(gains: tl.tensor, at: Place, slot: tl.constexpr, plan: tl.constexp
 
 
 @triton.jit
+def d_o_corner(at: Place, token: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+    """The gradient of o is kept as the scans want it: [B, H, chunks·P, rows]."""
+    return at.batch, at.head, token // plan.chunk * plan.width, 0
+
+
+@triton.jit
 def load_values(
-    values: Source, v_up: tl.tensor, at: Place, token: tl.tensor, plan: tl.constexpr, gradient: tl.constexpr
+    values: Source, at: Place, token: tl.tensor, plan: tl.constexpr, is_d_o: tl.constexpr
 ) -> tl.tensor:
-    """[P, rows] of v spread over the rank or, if `gradient`, of the gradient of o."""
-    if gradient:
-        corner, sheet_shape = output_gradient_corner(at, token, plan)
-        return load_sheet(values, corner, sheet_shape, plan.width, plan.rows)
+    """A chunk of v, [P, chunk, 1], or of the gradient of o, [P, chunk, R]."""
+    if is_d_o:
+        tile = load(values, d_o_corner(at, token, plan), (plan.width, plan.rows))
+        return tile.reshape(plan.width, plan.chunk, plan.rank)
     else:
-        v = load_tokens(values, at, token, plan)
-        return (v * v_up.to(v.dtype)).reshape(plan.width, plan.rows)
+        return load_tokens(values, at, token, plan)
 
 
 @triton.jit
-def output_gradient_corner(at: Place, token: tl.tensor, plan: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """The gradient of o is stored as the scans want it: [B·H, chunks·P, rows]."""
-    height = at.padded_length // plan.chunk * plan.width
-    return (at.lane, token // plan.chunk * plan.width, 0), (height, plan.rows)
+def as_rows(values: tl.tensor, v_up: tl.tensor, weights: tl.tensor = None) -> tl.tensor:
+    """[P, rows] from `load_values`: spread over the rank by `v_up`, and weighted by token, if given."""
+    if weights is not None:
+        values *= weights.to(values.dtype)[None, :, None]
+    if v_up is not None:
+        values *= v_up.to(values.dtype)
+    return values.reshape(values.shape[0], values.shape[1] * values.shape[2])
 
 
 @triton.jit
-def repeat_rows(x: tl.tensor, times: tl.constexpr) -> tl.tensor:
-    """Row t of x becomes rows t·times to t·times + times − 1."""
-    if times > 1:
-        x = x[:, None, :].broadcast_to(x.shape[0], times, x.shape[1]).reshape(x.shape[0] * times, x.shape[1])
-    return x
+def edge_pointer(edges: tl.tensor, at: Place, slot: tl.constexpr, t: tl.tensor) -> tl.tensor:
+    return edges + (at.lane * EDGES + slot) * at.padded_length + t
 
 
 @triton.jit
-def load_edge_weights(
+def load_edges(
     tables: Tables, at: Place, token: tl.tensor, plan: tl.constexpr, backward: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each row, the weights of the state in it and of it in the state; and the chunk's decay."""
-    first = at.lane * at.padded_length + token
-    of_rows = first + tl.arange(0, plan.rows) // plan.rank
-    reads, writes = tl.load(tables.reads + of_rows), tl.load(tables.writes + of_rows)
-    decay = tl.load(tables.reads + first + plan.chunk - 1)
+    """For each token, the weights of the state in it and of it in the state; and the chunk's decay."""
+    first = edge_pointer(tables.edges, at, FROM_CHUNK_START, token)
+    from_start = tl.load(first + tl.arange(0, plan.chunk))
+    to_end = tl.load(edge_pointer(tables.edges, at, TO_CHUNK_END, token) + tl.arange(0, plan.chunk))
+    decay = tl.load(first + plan.chunk - 1)
     if backward:
-        return writes, reads, decay
+        return to_end, from_start, decay
     else:
-        return reads, writes, decay
+        return from_start, to_end, decay
 
 
 @triton.jit
@@ -208,8 +192,7 @@ def mix(
     later_first: tl.constexpr,
 ) -> tl.tensor:
     """Weigh [rows, rows] products by token. `later_first` says that the later token picks the row."""
-    first = (at.lane * at.padded_length + token) * plan.chunk
-    weights = tl.load(tables.mixing + first + grid(plan.chunk, plan.chunk, plan.chunk))
+    weights = load(tables.mixing, (at.batch, at.head, token, 0), (plan.chunk, plan.chunk))
     if not later_first:
         weights = weights.trans()
     spread = weights[:, None, :, None].broadcast_to(plan.chunk, plan.rank, plan.chunk, plan.rank)
@@ -244,16 +227,9 @@ def cross(x: tl.tensor, gradient: tl.tensor) -> tl.tensor:
 def load_turns(
     tables: Tables, at: Place, token: tl.tensor, half: tl.constexpr, plan: tl.constexpr
 ) -> tl.tensor:
-    first = (at.lane * at.padded_length + token) * plan.turning + half * plan.half
-    return repeat_rows(tl.load(tables.turns + first + grid(plan.chunk, plan.half, plan.turning)), plan.rank)
-
-
-@triton.jit
-def load_segment_turns(
-    tables: Tables, at: Place, segment: tl.tensor, half: tl.constexpr, plan: tl.constexpr
-) -> tl.tensor:
-    first = (at.lane * tl.cdiv(at.length, plan.segment) + segment) * plan.turning + half * plan.half
-    return tl.load(tables.segment_turns + first + grid(1, plan.half, 0))
+    """[rows, half] of cos and sin."""
+    turns = load(tables.turns, (at.batch, at.head, token, half * plan.half), (plan.chunk, plan.half))
+    return turns[:, None, :].broadcast_to(plan.chunk, plan.rank, plan.half).reshape(plan.rows, plan.half)
 
 
 @triton.jit
@@ -274,31 +250,25 @@ def load_keys(
     plan: tl.constexpr,
 ) -> tl.tensor:
     """[rows, half] of this head's q or k, biased and rotated."""
-    group = at.head // (plan.heads // plan.groups)
-    corner = (at.batch, token * plan.rank, (2 * group + half) * plan.half)
-    sheet_shape = (at.length * plan.rank, plan.groups * 2 * plan.half)
-    tile = load_sheet(keys, corner, sheet_shape, plan.rows, plan.half)
-    tile += load_bias(bias, at, half, plan)
+    corner = (at.batch, at.head // (plan.heads // plan.groups), token * plan.rank, half * plan.half)
+    tile = load(keys, corner, (plan.rows, plan.half), (at.length * plan.rank, 2 * plan.half)) + bias
     if half * plan.half < plan.turning:
         tile = rotate(tile, load_turns(tables, at, token, half, plan))
     return tile
 
 
 @triton.jit
-def state_offsets(index: tl.tensor, half: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
-    """Where a half of state `index` lies in a [..., P, N] tensor."""
-    return (index * plan.width * 2 + half) * plan.half + grid(plan.width, plan.half, 2 * plan.half)
+def product_layout(rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
+    """A tile that matters only for how it is spread over the threads: as a product is."""
+    return tl.dot(tl.zeros((rows, 16), tl.float16), tl.zeros((16, columns), tl.float16)).to(tl.bfloat16)
 
 
 @triton.jit
-def kept_state_offsets(at: Place, edge: tl.tensor, half: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
-    """The same in the [B·H, segments + 1, P, N] states, or their gradients, kept between segments."""
-    return state_offsets(at.lane * (tl.cdiv(at.length, plan.segment) + 1) + edge, half, plan)
+def laid_out_as(x: tl.tensor, model: tl.tensor) -> tl.tensor:
+    """x itself, computed once and in the layout of `model`, which costs no register.
 
-
-@triton.jit
-def absorb(
-    state: tl.tensor, decay: tl.tensor, values: tl.tensor, weights: tl.tensor, keys: tl.tensor
-) -> tl.tensor:
-    """Take a half of the state across a chunk."""
-    return dot(values * weights.to(values.dtype)[None, :], keys, state * decay)
+    Left alone, Triton computes or stages a tile anew for each of its uses.
+    """
+    if x.dtype == tl.bfloat16:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [x, model], x.dtype, is_pure=True, pack=2)
+    return x

@@ -3,23 +3,28 @@
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from hydralm.kernels.mamba3.tiles import Strided
+
 ALIGNMENT = 16  # bytes
 LONGEST_BOX_SIDE = 256
 
 
-def is_legal(sheets: Tensor, box: tuple[int, ...]) -> bool:
-    """Whether TMA can copy boxes of this shape to and from the tensor."""
-    size = sheets.element_size()
-    byte_counts = [sheets.data_ptr(), box[-1] * size, *(stride * size for stride in sheets.stride()[:-1])]
-    return (
-        sheets.stride(-1) == 1
-        and all(count % ALIGNMENT == 0 for count in byte_counts)
-        and max(box) <= LONGEST_BOX_SIDE
-        and max(sheets.shape) < 2**31
-    )
+def _strides(x: Tensor) -> list[int]:
+    """An axis of length 1 may have any stride; 16 suits TMA, and makes Triton compile nothing new."""
+    return [stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride()[:-1], strict=True)]
 
 
-def tile_source(sheets: Tensor, rows: int, columns: int, wanted: bool) -> Tensor | TensorDescriptor:
-    """A contiguous 3-D tensor in the form that `load_sheet` and `store_sheet` take."""
-    box = (1, rows, columns)
-    return TensorDescriptor.from_tensor(sheets, list(box)) if wanted and is_legal(sheets, box) else sheets
+def is_legal(x: Tensor, box: tuple[int, int]) -> bool:
+    """Whether TMA can copy tiles of this shape to and from the last two axes of x."""
+    byte_counts = [x.data_ptr(), *(count * x.element_size() for count in (box[1], *_strides(x)))]
+    aligned = all(count > 0 and count % ALIGNMENT == 0 for count in byte_counts)
+    return aligned and x.stride(-1) == 1 and max(box) <= LONGEST_BOX_SIDE and max(x.shape) < 2**31
+
+
+def source_of(x: Tensor, box: tuple[int, int] | None = None) -> TensorDescriptor | Strided:
+    """x [B, H, rows, columns] as `tiles.load` and `tiles.store` take it. `box` asks for TMA."""
+    if x.stride(-1) != 1 and x.shape[-1] > 1:
+        x = x.contiguous()
+    if box is not None and is_legal(x, box):
+        return TensorDescriptor(x, list(x.shape), [*_strides(x), 1], [1, 1, *box])
+    return Strided(x, *_strides(x))

@@ -38,11 +38,11 @@ def test_hopper_scans_use_bulk_tensor_copies():
 def test_tma_needs_aligned_rows_and_small_boxes():
     storage = torch.empty(2**16, dtype=torch.bfloat16)
     sheets = storage[: 2 * 300 * 64].view(2, 300, 64)
-    assert tma.is_legal(sheets, (1, 256, 64))
-    assert not tma.is_legal(sheets, (1, 512, 64))
-    assert not tma.is_legal(sheets, (1, 64, 4))
-    assert not tma.is_legal(storage[1:129].view(1, 2, 64), (1, 2, 64))
-    assert not tma.is_legal(storage[:120].view(1, 2, 60), (1, 2, 32))
+    assert tma.is_legal(sheets, (256, 64))
+    assert not tma.is_legal(sheets, (512, 64))
+    assert not tma.is_legal(sheets, (64, 4))
+    assert not tma.is_legal(storage[1:129].view(1, 2, 64), (2, 64))
+    assert not tma.is_legal(storage[:120].view(1, 2, 60), (2, 32))
 
 
 def assert_accurate_in_bf16(problem):
@@ -60,6 +60,7 @@ def assert_accurate_in_bf16(problem):
         {"rank": 1, "pairing": "adjacent", "starts": (64, 65, 300)},
         {"rank": 2, "groups": 2, "norm": True, "angles": 64, "shared_angles": True},
         {"state_size": 64, "angles": 16, "shared_angles": True},
+        {"state_size": 64, "angles": 16, "rank": 1, "length": 32},
         {"state_size": 16, "head_dim": 16, "angles": 4},
         {"head_dim": 128, "gate": False},
     ],
@@ -120,14 +121,14 @@ def test_the_tiles_of_smaller_gpus_are_accurate(monkeypatch):
 
 @pytest.mark.gpu
 def test_tensors_past_two_billion_elements_are_right_at_their_tail():
-    """v and z are slices of a buffer of over 2³¹ elements, and so large are the heads' dq and dk."""
-    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
-        pytest.skip("needs 16 GiB of free GPU memory")
-    length, tail = 360_000, 500
-    problem = make(replace(SMALL, length=length, starts=(length - tail,)), torch.bfloat16)
+    """v and z are slices of a buffer of over 2³¹ elements, and the largest scratch buffers are as large."""
+    if torch.cuda.mem_get_info()[0] < 28 * 2**30:
+        pytest.skip("needs 28 GiB of free GPU memory")
+    length, tail = 132_000, 500
+    problem = make(replace(BASE, batch=2, length=length, starts=(length - tail,)), torch.bfloat16)
     x = problem.inputs
-    wide = x.v.new_empty(2, length, 6, 512)
-    assert wide.numel() > 2**31 and x.q.numel() * 6 > 2**31
+    wide = x.v.new_empty(2, length, BASE.heads, BASE.rank * BASE.head_dim)
+    assert wide[0].numel() + wide[1, :-tail].numel() > 2**31
     wide[..., :64], wide[..., 64:128] = x.v, x.z
     problem = problem.with_inputs(v=wide[..., :64], z=wide[..., 64:128])
     del x
