@@ -6,7 +6,7 @@ import json
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -68,6 +68,12 @@ class RunFolder:
     @property
     def started(self) -> bool:
         return self._record.exists()
+
+    @property
+    def finished(self) -> bool:
+        with suppress(OSError, ValueError):
+            return json.loads(self.summary.read_text(encoding="utf-8")).get("status") == "finished"
+        return False
 
     def _require_nothing_foreign(self) -> None:
         """A folder that is not a run may hold files under the names that a run writes."""

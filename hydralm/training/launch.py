@@ -5,9 +5,12 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+import torch
+
 from hydralm.config.defaults import pick_device
 from hydralm.config.schema import RunConfig
 from hydralm.console import console
+from hydralm.errors import UserError
 from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.model.regions import compiled_graphs
@@ -36,37 +39,34 @@ def train(config: RunConfig, typed: Collection[str] = ()) -> dict[str, Any]:
         ExitStack() as locks,
         closing(WarmUp(world)) as warm_up,
     ):
-        # A folder is made only once the run has passed its checks, but one that exists is locked first.
-        existing = (
-            RunFolder(config.run_dir) if config.run_dir and RunFolder(config.run_dir).path.exists() else None
-        )
-
-        def find_checkpoint() -> Checkpoint | None:
-            if existing is None:
-                return None
-            locks.enter_context(existing.locked())
-            return latest_checkpoint(existing.checkpoints)
-
-        def begin() -> RunFolder:
-            folder = existing or (
-                RunFolder(config.run_dir) if config.run_dir else RunFolder.fresh(setup.config.model.name)
-            )
-            if existing is None:
-                locks.enter_context(folder.locked(must_be_new=True))
-            _record_start(setup, folder)
-            return folder
-
-        setup = set_up(config, typed, world.from_leader(find_checkpoint), world, warm_up)
-        return _run(setup, world.from_leader(begin), world, warm_up)
+        # A folder that exists is locked first. A new one is made only once the run has passed its checks.
+        folder, checkpoint = world.from_leader(lambda: _reopen(config, locks))
+        setup = set_up(config, typed, checkpoint, world, warm_up)
+        return _run(setup, world.from_leader(lambda: _begin(setup, folder, locks)), world, warm_up)
 
 
-def _record_start(setup: Setup, folder: RunFolder) -> None:
+def _reopen(config: RunConfig, locks: ExitStack) -> tuple[RunFolder | None, Checkpoint | None]:
+    if not config.run_dir or not (folder := RunFolder(config.run_dir)).path.exists():
+        return None, None
+    locks.enter_context(folder.locked())
+    checkpoint = latest_checkpoint(folder.checkpoints)
+    if checkpoint is None and folder.finished:
+        raise UserError(f"{folder.path} holds a finished run without its checkpoints. Change run_dir.")
+    return folder, checkpoint
+
+
+def _begin(setup: Setup, folder: RunFolder | None, locks: ExitStack) -> RunFolder:
+    if folder is None:
+        named = setup.config.run_dir
+        folder = RunFolder(named) if named else RunFolder.fresh(setup.config.model.name)
+        locks.enter_context(folder.locked(must_be_new=True))
     setup.config.run_dir = str(folder.path)
     folder.write(setup.config, setup.record)
     if setup.checkpoint is None:
         setup.corpus.tokenizer.save(folder.path)
     folder.summary.unlink(missing_ok=True)
     folder.rewind_metrics(setup.checkpoint.step if setup.checkpoint else 0)
+    return folder
 
 
 def _run(setup: Setup, folder: RunFolder, world: World, warm_up: WarmUp) -> dict[str, Any]:
@@ -110,7 +110,10 @@ def _run(setup: Setup, folder: RunFolder, world: World, warm_up: WarmUp) -> dict
                 folder.write_summary(summary)
     # A sharded model could only be sampled by all ranks together; `hydralm generate` reads its checkpoint.
     if config.eval.sample and setup.corpus.tokenizer.has_text and not (world.distributed or stop.signal):
-        display.show_sample(closing_sample(model, setup.corpus.tokenizer))
+        try:
+            display.show_sample(closing_sample(model, setup.corpus.tokenizer))
+        except torch.OutOfMemoryError:
+            console.print("There is no GPU memory left for a sample. `hydralm generate` will give one.")
     newest = next((checkpoint.path for checkpoint in list_checkpoints(folder.checkpoints)), None)
     display.show_end(summary, folder.path, newest, tracker.whereabouts)
     return summary

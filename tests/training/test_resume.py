@@ -133,6 +133,13 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_over(runs, copied):
     assert len(column(copied, "step")) == 6
 
 
+def test_a_finished_run_whose_checkpoints_were_deleted_keeps_its_results(runs, copied):
+    shutil.rmtree(copied / "checkpoints")
+    with pytest.raises(UserError, match="finished run without its checkpoints"):
+        runs.train(copied, *SETTINGS)
+    assert len(column(copied, "step")) == 6
+
+
 def test_a_checkpoint_holds_no_pickle_and_a_newer_format_is_refused(runs, copied):
     newest = copied / "checkpoints/step-00000006"
     assert {path.suffix for path in newest.iterdir()} == {".json", ".safetensors"}
