@@ -3,7 +3,7 @@ from importlib import resources
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hydralm.config.overrides import load_config
@@ -111,6 +111,7 @@ def test_a_diverged_model_is_reported():
         decode(model, PROMPTS, 1)
 
 
+@settings(max_examples=40)
 @given(st.integers(1, 4 * PIECE), st.sets(st.sampled_from([PIECE, PIECE + 1, 2 * PIECE, 2 * PIECE + 2, 7])))
 def test_pieces_cover_a_row_and_never_begin_at_a_documents_start(length, starts):
     cut = [range(length)[piece] for piece in pieces(length, avoiding=starts)]

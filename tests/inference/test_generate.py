@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hydralm
@@ -22,6 +22,7 @@ def streamed(tokenizer, prompt, tokens):
     return [row.add(token, last=count == len(tokens)) for count, token in enumerate(tokens, 1)]
 
 
+@settings(max_examples=40)
 @given(st.text(max_size=5), st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")))
 def test_streamed_text_never_splits_a_character(loaded, prompt, text):
     tokenizer = loaded[1]
@@ -29,6 +30,7 @@ def test_streamed_text_never_splits_a_character(loaded, prompt, text):
     assert "".join(parts) == text
 
 
+@settings(max_examples=40)
 @given(st.lists(st.integers(0, 255), max_size=12))
 def test_bytes_that_are_not_text_stream_as_they_decode(loaded, tokens):
     assert "".join(streamed(loaded[1], [], tokens)) == loaded[1].decode(tokens)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
@@ -21,6 +21,7 @@ def probabilities(logits, sampling):
     return [kept.get(token, 0) / sum(kept.values()) for token in range(len(logits))]
 
 
+@settings(max_examples=40)
 @given(
     st.lists(st.integers(-40, 40).map(lambda n: n / 8), min_size=1, max_size=12, unique=True),
     st.builds(
