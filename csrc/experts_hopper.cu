@@ -15,7 +15,10 @@
 
 enum { LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD };
 
-constexpr int TILE_ROWS = 128, WARPGROUP = 128;
+constexpr int TILE_ROWS = 128, WARPGROUP = 128, STAGES = 8, LAG = 3;
+constexpr int PENDING = 2;  // groups of products in flight while the next operands are decoded
+// SWIGLU_BACKWARD sends for a tile's gate and up at this panel, and then loads this many rows ahead.
+constexpr int PREFETCH_PANEL = 8 % PANELS_ACROSS, AHEAD = 8;
 
 // What a warp needs to know of a tile's rows in order to write them.
 struct alignas(8) Routes {
@@ -84,7 +87,7 @@ __device__ inline void produce(Ring& ring, const Tensors& tensors) {
             for (int i = 0; i < 8; ++i)
                 copy_16_bytes(&ring.rows[cursor.stage][16 * i + offset][piece ^ offset % 8], sources[i] + 8 * across);
             ring.full[cursor.stage].arrive_after_copies();
-            if (EPILOGUE == SWIGLU_BACKWARD && across == PREFETCH % 100 % PANELS_ACROSS && PREFETCH < 100) {
+            if (EPILOGUE == SWIGLU_BACKWARD && across == PREFETCH_PANEL) {
                 const int output = tile.down * PANEL_SLABS * SLAB_OUTPUTS;
                 const long long place = static_cast<long long>(tile.row(threadIdx.x)) * OUTPUTS + output;
                 prefetch_to_l2(tensors.both + 2 * place, 4 * min(OUTPUTS - output, PANEL_SLABS * SLAB_OUTPUTS));

@@ -44,15 +44,15 @@ struct Barrier {
     template <int BLOCKS>
     __device__ void copy_box(void* to, const TensorMap& from, int row, int column) {
         if (BLOCKS == 1)
-        asm volatile(
-            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-            ::"r"(shared_address(to)), "l"(&from), "r"(column), "r"(row), "r"(shared_address(this)) : "memory");
+            asm volatile(
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                ::"r"(shared_address(to)), "l"(&from), "r"(column), "r"(row), "r"(shared_address(this)) : "memory");
         else
-        asm volatile(
-            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-            "[%0], [%1, {%2, %3}], [%4], %5;"
-            ::"r"(shared_address(to)), "l"(&from), "r"(column), "r"(row), "r"(shared_address(this)),
-              "h"(static_cast<unsigned short>((1 << BLOCKS) - 1)) : "memory");
+            asm volatile(
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                "[%0], [%1, {%2, %3}], [%4], %5;"
+                ::"r"(shared_address(to)), "l"(&from), "r"(column), "r"(row), "r"(shared_address(this)),
+                  "h"(static_cast<unsigned short>((1 << BLOCKS) - 1)) : "memory");
     }
 
     // A new barrier counts as having just finished a phase of parity 1.
@@ -93,23 +93,18 @@ __device__ inline void prefetch_to_l2(const void* from, int bytes) {
 }
 
 // Predicated, because a branch around each access would keep the compiler from interleaving rows.
-#if STREAM
-#define ST "st.global.cs"
-#else
-#define ST "st.global"
-#endif
 #define IF_FIRST_OPERAND(instruction) "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p " instruction "; }"
 
 __device__ inline void store_if(int condition, unsigned* to, unsigned value) {
-    asm volatile(IF_FIRST_OPERAND(ST ".u32 [%1], %2") ::"r"(condition), "l"(to), "r"(value));
+    asm volatile(IF_FIRST_OPERAND("st.global.u32 [%1], %2") ::"r"(condition), "l"(to), "r"(value));
 }
 
 __device__ inline void store_if(int condition, uint2* to, uint2 value) {
-    asm volatile(IF_FIRST_OPERAND(ST ".v2.u32 [%1], {%2, %3}") ::"r"(condition), "l"(to), "r"(value.x), "r"(value.y));
+    asm volatile(IF_FIRST_OPERAND("st.global.v2.u32 [%1], {%2, %3}") ::"r"(condition), "l"(to), "r"(value.x), "r"(value.y));
 }
 
 __device__ inline void store_if(int condition, uint4* to, uint4 value) {
-    asm volatile(IF_FIRST_OPERAND(ST ".v4.u32 [%1], {%2, %3, %4, %5}")
+    asm volatile(IF_FIRST_OPERAND("st.global.v4.u32 [%1], {%2, %3, %4, %5}")
                  ::"r"(condition), "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 

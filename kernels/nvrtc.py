@@ -100,7 +100,14 @@ class Kernel:
             dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(driver.cuFuncSetAttribute, self._function, dynamic, gpu_of(device).shared_memory - static)
 
-    def launch(self, grid: tuple[int, ...], threads: int, *arguments: Any, shared_memory: int = 0, overlap: bool = False) -> None:
+    def launch(
+        self,
+        grid: tuple[int, ...],
+        threads: int,
+        *arguments: Any,
+        shared_memory: int = 0,
+        overlap: bool = False,
+    ) -> None:
         """Queue the kernel on the current stream, with `shared_memory` dynamic bytes a block.
 
         A tensor is passed as its address and None as a null pointer. An int or a bool fills an integer
@@ -124,7 +131,7 @@ class Kernel:
             _call(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(addresses), 0)
 
     def tensor_map(self, matrix: Tensor, box_rows: int) -> Any:
-        """An argument that lets Hopper's copy engine read a bf16 matrix, in swizzled boxes 64 columns wide."""
+        """An argument for Hopper's copy engine to read a bf16 matrix, in swizzled boxes 64 columns wide."""
         driver = self._driver
         with self._in_context():
             encoded = _call(

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
 LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD = range(3)
 SLAB_OUTPUTS, PANEL_OUTPUTS, PANEL_INPUTS, PANEL_BYTES = 32, 256, 64, 9216
 MOST_EXPERTS = 1024  # a block ranks them in shared memory
-CLUSTER = 2
-TUNE = {"STAGES": 8, "LAG": 3, "PENDING": 2, "PREFETCH": 8, "AHEAD": 8, "STREAM": 0}
+CLUSTER, THREADS = 2, 384
 
 
 def takes(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> bool:
@@ -51,18 +50,13 @@ def _multiply(
     transposed: bool,
     results: tuple[Tensor | None, Tensor, Tensor | None],
 ) -> None:
-    macros = {"EXPERTS": weights.shape[0], "SLOTS_A_ROW": slots_a_row, "EPILOGUE": epilogue, **TUNE}
+    macros = {"EXPERTS": weights.shape[0], "SLOTS_A_ROW": slots_a_row, "EPILOGUE": epilogue}
     kernel = nvrtc.load(
         "experts_hopper.cu", "grouped_product", x.device, **macros, **_shape_macros(weights, transposed)
     )
     gpu = gpu_of(x.device)
     arguments = (x, stage(weights, transposed), *segments, *results)
-    kernel.launch(
-        (gpu.multiprocessors,),
-        384,
-        *arguments,
-        shared_memory=TUNE["STAGES"] * 25616 + 8192 + 16 + 4 * weights.shape[0],
-    )
+    kernel.launch((gpu.multiprocessors,), THREADS, *arguments, shared_memory=gpu.shared_memory)
 
 
 def linear(
@@ -109,6 +103,6 @@ def weight_gradient(
     gpu = gpu_of(out.device)
     arguments = (kernel.tensor_map(rows, box_rows=64), gathered, segments.order, segments.starts, out)
     kernel.launch(
-        (gpu.multiprocessors // cluster * cluster,), 384, *arguments, shared_memory=gpu.shared_memory
+        (gpu.multiprocessors // cluster * cluster,), THREADS, *arguments, shared_memory=gpu.shared_memory
     )
     return out

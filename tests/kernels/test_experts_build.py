@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hydralm.kernels import nvrtc
-from hydralm.kernels.experts import ExpertWeights, routed_experts
+from hydralm.kernels.experts import ExpertWeights, hopper, routed_experts
 from hydralm.kernels.experts.fragments import LinearStep
 from hydralm.kernels.mxfp4 import quantise
 from tests.support.aot import GPUS, compile_launches
@@ -48,3 +48,20 @@ def test_the_cuda_kernels_do_not_spill(architecture):
     ]
     for binary in builds:
         assert binary.usage and not any(usage.spilled_bytes for usage in binary.usage.values()), binary.usage
+
+
+def test_the_hopper_kernels_do_not_spill():
+    builds = []
+    for epilogue, slots_a_row, outputs, inputs, transposed in [
+        (hopper.SWIGLU_FORWARD, 4, 1024, 1024, False),
+        (hopper.LINEAR, 0, 1024, 512, False),
+        (hopper.SWIGLU_BACKWARD, 4, 512, 1024, True),
+    ]:
+        shape = {"OUTPUTS": outputs, "INPUTS": inputs, "TRANSPOSED": transposed}
+        product = {"EXPERTS": 32, "SLOTS_A_ROW": slots_a_row, "EPILOGUE": epilogue}
+        builds += [("experts_hopper_stage.cu", shape), ("experts_hopper.cu", shape | product)]
+    gradient = {"EXPERTS": 32, "TOP_K": 4, "GATHERED": 1024, "SORTED": 512, "CLUSTER": hopper.CLUSTER}
+    builds += [("experts_hopper_gradient.cu", gradient | {"GATHER_LEFT": left}) for left in (False, True)]
+    for source, macros in builds:
+        (usage,) = nvrtc.build(source, "sm_90a", **macros).usage.values()
+        assert usage.spilled_bytes == 0, (source, macros)
