@@ -141,9 +141,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 
   // Last to first: the write that came before left its last tokens in L2.
   int token = tokens - 1 - blockIdx.x * WARPS - warp;
-  fetch(token, 0);
+  for (int stage = 0; stage < STAGES; ++stage) fetch(token - stage * step, stage);
   const Projector projector(fn);
-  for (int stage = 1; stage < STAGES; ++stage) fetch(token - stage * step, stage);
   for (int column = threadIdx.x; NORM && column < WIDTH; column += 32 * WARPS) {
     affine[0][column] = gain[column];
     if (NORM == 2) affine[NORM - 1][column] = bias[column];

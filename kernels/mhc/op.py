@@ -24,7 +24,7 @@ def select_backend(
     if dynamic:
         triton = choose("mhc", "auto", device, obstacles)
         without_triton = None if triton.backend == "triton" else "needs the triton backend too"
-        obstacles = {**obstacles, "cuda": one_pass.obstacle(device, dtype, n, width) or without_triton}
+        obstacles = {"cuda": one_pass.obstacle(device, dtype, n, width) or without_triton, **obstacles}
     elif backend == "cuda":
         obstacles["cuda"] = "serves only dynamic streams"
     return choose("mhc", backend, device, obstacles)

@@ -169,6 +169,17 @@ def test_triton_at_real_sizes(n, width, kind, dtype):
     check_against_float64(Problem(kind, n, width, 3, 451, norm, 20 if n == 4 else 5, dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "width", "iterations"), [(4, 1024, 20), (8, 2880, 5)])
+def test_results_repeat_bit_for_bit(n, width, iterations):
+    problem = Problem(
+        "dynamic", n, width, 2, 4096, "layernorm" if n == 8 else "rmsnorm", iterations, torch.bfloat16
+    )
+    inputs = problem.inputs()
+    first, second = (results(problem.forward, inputs, "triton") for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
 def sequence_first(x):
     return x.transpose(0, 1).contiguous().transpose(0, 1) if x.dim() > 2 else x
 
@@ -245,6 +256,15 @@ def test_compiles_as_one_graph(kind, backend):
     got = results(torch.compile(problem.forward, fullgraph=True, backend=compiler), inputs, backend)
     for name, expected in results(problem.forward, inputs, backend).items():
         assert_close(got[name], expected, 1e-4, name)
+
+
+@pytest.mark.gpu
+def test_compiles_as_one_graph_on_cuda():
+    torch.compiler.reset()
+    problem = Problem("dynamic", n=2, width=64, iterations=1, dtype=torch.bfloat16)
+    inputs = problem.inputs()
+    got = results(torch.compile(problem.forward, fullgraph=True), inputs, "cuda")
+    torch.testing.assert_close(got, results(problem.forward, inputs, "cuda"), rtol=0, atol=0)
 
 
 def test_both_backends_count_the_same_flops():

@@ -1,7 +1,7 @@
 """Block sizes, warps and pipeline depths, as each kernel's keyword arguments. Tuned on an H100."""
 
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from hydralm.kernels.hardware import gpu_of
 
@@ -27,9 +27,10 @@ def extract_backward(streams: Tensor, operands: int) -> tuple[int, Settings]:
     """Also the programs for each multiprocessor. `operands` is the number of rows loaded for a token."""
     n, width = streams.shape[2:]
     settings = _rows(n, width, width)
-    programs = max(1, 12 // settings["num_warps"])
-    stage_bytes = 2 * operands * settings["BLOCK_D"] * streams.element_size()
-    pipelined = programs * 2 * stage_bytes <= gpu_of(streams.device).shared_memory
+    programs = cdiv(12, settings["num_warps"])
+    # Three stages take two buffers, and layout changes up to a row of fp32.
+    program_bytes = (2 * operands * streams.element_size() + 4) * settings["BLOCK_D"]
+    pipelined = programs * program_bytes + SCRATCH_BYTES <= gpu_of(streams.device).shared_memory
     return programs, settings | {"STAGES": 3 if pipelined else 1}
 
 
@@ -42,8 +43,8 @@ def inject_backward(n: int, width: int) -> Settings:
 
 
 def dynamic_maps(n: int) -> Settings:
-    block_n = next_power_of_2(n)
-    return {"N": n, "BLOCK_N": block_n, "BLOCK_T": min(32, 128 // block_n**2), "num_warps": 1}
+    """Up to four streams, each thread has a matrix to itself."""
+    return {"N": n, "BLOCK_N": next_power_of_2(n), "BLOCK_T": 32 if n <= 4 else 2, "num_warps": 1}
 
 
 def _projection(streams: Tensor, rows: int) -> Settings:
@@ -62,8 +63,8 @@ def project_backward(streams: Tensor, rows: int) -> tuple[int, Settings]:
     (n, width), size = streams.shape[2:], streams.element_size()
     settings, block_n = _projection(streams, rows), next_power_of_2(n)
     block_r, shared_memory = settings["BLOCK_R"], gpu_of(streams.device).shared_memory
-    # fn's gradient takes up to 64 registers of each thread.
-    block_d = min(128, next_power_of_2(width), 64 * 256 // (block_n * block_r))
+    # fn's gradient takes 64 registers of each thread, and twice that for eight streams.
+    block_d = min(128, next_power_of_2(width), max(32, 64 * 256 // (block_n * block_r)))
     block_d = max(MIN_DOT, block_d * 2 // size // (1 if shared_memory >= 160 * 1024 else 2))
     stage_bytes = MIN_DOT * (size * ((2 * n + 1) * block_d + block_r) + 4 * (block_n**2 + block_n + 5))
     free_bytes = shared_memory - size * n * block_r * block_d - SCRATCH_BYTES
