@@ -286,11 +286,9 @@ def sum_slots(
         slot = token * TOP_K + choice
         total += _nan_unless_routed(tl.load(rows + slot * N + column, inside), tl.load(ids + slot), EXPERTS)
     if TERMS:
-        choices, term = (
-            tl.arange(0, triton.next_power_of_2(TOP_K)),
-            tl.arange(0, triton.next_power_of_2(TERMS)),
-        )
-        slots, mine = token * TOP_K + choices, (choices < TOP_K) & (tl.program_id(1) == 0)
+        choices = tl.arange(0, triton.next_power_of_2(TOP_K))
+        term = tl.arange(0, triton.next_power_of_2(TERMS))
+        slots, mine = token * TOP_K + choices, choices < tl.where(tl.program_id(1) == 0, TOP_K, 0)
         sums = tl.sum(tl.load(terms + slots[:, None] * TERMS + term, mine[:, None] & (term < TERMS), 0), 1)
         tl.store(term_sums + slots, _nan_unless_routed(sums, tl.load(ids + slots, mine), EXPERTS), mine)
     tl.store(out + token * N + column, total, inside)

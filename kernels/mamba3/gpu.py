@@ -114,9 +114,10 @@ def _backward(
 ) -> list[Tensor]:
     from hydralm.kernels.mamba3.launch import Scans
 
-    q, _, v, _, _, angles, *_ = operands
+    given: list[Any] = operands  # only z may be None
+    q, _, v, _, _, angles, *_ = given
     with torch.cuda.device_of(v):
-        return Scans(*_plan(q, v, angles, normalize), *operands).backward(states, d_y, d_final)
+        return Scans(*_plan(q, v, angles, normalize), *given).backward(states, d_y, d_final)
 
 
 @torch.library.custom_op("hydralm::mamba3_step", mutates_args=())

@@ -62,7 +62,7 @@ def _advance(
     written = tiles.as_rows(chunk, v_up, writes)
     scores = tl.zeros((plan.rows, plan.rows), tl.float32)
     o = tl.zeros((plan.width, plan.rows), tl.float32)
-    after = ()
+    after = ()  # type: tuple[tl.tensor, ...]
     for half in tl.static_range(2):
         q = tiles.load_keys(scan.readers, scan.reader_biases[half], scan.tables, scan.at, token, half, plan)
         k = tiles.load_keys(scan.writers, scan.writer_biases[half], scan.tables, scan.at, token, half, plan)

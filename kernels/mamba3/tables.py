@@ -209,7 +209,7 @@ def mamba3_angle_gradients(
         tanh = _angle_tanh(angles, at, token, plan)
         d_angle = PI * _rate(rates, at, DT, t)[:, None] * (1 - tanh * tanh) * d_step
         tiles.store(d_angles, (at.batch, at.head, token, 0), d_angle, (length, plan.angles))
-        tl.store(d_rates + (at.lane * RATES + DT) * length + t, PI * tl.sum(tanh * d_step, 1), t < length)
+        tl.store(d_rates + (at.lane * RATES + DT) * length + t, tl.sum(tanh * d_step, 1) * PI, t < length)
 
 
 @triton.jit(do_not_specialize=["length"])

@@ -1,5 +1,6 @@
 """What only real sizes, bf16 or machine code can show."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -14,16 +15,23 @@ from tests.support.numerics import DEVICE, assert_close
 SMALL = replace(BASE, batch=2, length=700, heads=6)
 
 
-def train_once():
-    make(replace(BASE, batch=1, length=1), torch.bfloat16, "cpu").results("triton")
+def train_and_step():
+    for batch, length in ((1, 1), (3, 70), (2, 16)):
+        make(replace(BASE, batch=batch, length=length), torch.bfloat16, "cpu").results("triton")
+    run_in_pieces(make(replace(BASE, batch=1, length=1, stateful=True), torch.bfloat16, "cpu"), [1], "triton")
 
 
 def infer_once():
-    make(replace(BASE, batch=1, length=1), torch.bfloat16, "cpu").run("triton")
+    make(replace(BASE, batch=1, length=1, state_size=64, angles=16), torch.bfloat16, "cpu").run("triton")
 
 
-def test_every_kernel_fits_an_rtx_3060():
-    for kernel in compile_launches(train_once, "sm_86")["sm_86"]:
+def test_kernels_fit_an_rtx_3060_and_compile_once_for_every_batch_and_length():
+    kernels = compile_launches(train_and_step, "sm_86")["sm_86"]
+    variants = Counter(kernel.name for kernel in kernels)
+    repeated = {name: count for name, count in variants.items() if count > 1}
+    # One for each direction in time, and for the key gradients each half.
+    assert repeated == {"mamba3_sum_segments": 2, "mamba3_walk_segments": 2, "mamba3_scan_key_gradients": 4}
+    for kernel in kernels:
         assert kernel.shared_memory <= RTX_3060.shared_memory, kernel
         assert "cp.async.bulk" not in kernel.ptx, kernel
 
