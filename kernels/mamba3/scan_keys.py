@@ -65,19 +65,18 @@ def mamba3_scan_key_gradients(
         reader = tiles.as_rows(tiles.load_values(readers, at, token, plan, not backward), reader_up).trans()
         writer = tiles.as_rows(tiles.load_values(writers, at, token, plan, backward), writer_up)
         if not backward:
-            # In registers: ptxas 12.8 emits bad addresses if two products of unequal width share
-            # a left operand in shared memory.
-            reader, writer = (
-                tiles.laid_out_as(reader, reader_layout),
-                tiles.laid_out_as(writer, writer_layout),
-            )
+            reader = tiles.laid_out_as(reader, reader_layout)
+            writer = tiles.laid_out_as(writer, writer_layout)
         keys = tiles.load_keys(other, other_bias, tables, at, token, half, plan)
+        # Before the first product, so that it cannot take over an operand's place in shared memory:
+        # ptxas 12.8 emits bad addresses when two operands of unequal width have the same one.
+        rounded_state = state.to(reader.dtype)
 
         # Both scans round v and the edge weights alike, so that more of their errors cancel.
         reads = reads.to(keys.dtype).to(tl.float32)
         written = tiles.as_rows(writer.reshape(plan.width, plan.chunk, plan.rank), None, writes)
         scores = tiles.mix(tiles.dot(reader, writer), tables, at, token, plan, not backward)
-        earlier = tiles.dot(reader, state.to(reader.dtype)).reshape(plan.chunk, plan.rank, plan.half)
+        earlier = tiles.dot(reader, rounded_state).reshape(plan.chunk, plan.rank, plan.half)
         gradient = tiles.dot(scores, keys, (earlier * reads[:, None, None]).reshape(plan.rows, plan.half))
         state = tiles.dot(written, keys, state * decay)
 

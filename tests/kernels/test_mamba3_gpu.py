@@ -1,5 +1,7 @@
 """What only real sizes, bf16 or machine code can show."""
 
+import itertools
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -13,6 +15,7 @@ from tests.support.aot import compile_launches
 from tests.support.numerics import DEVICE, assert_close
 
 SMALL = replace(BASE, batch=2, length=700, heads=6)
+TILE_SIDES = (16, 32, 64, 128)
 
 
 def train_and_step():
@@ -21,8 +24,8 @@ def train_and_step():
     run_in_pieces(make(replace(BASE, batch=1, length=1, stateful=True), torch.bfloat16, "cpu"), [1], "triton")
 
 
-def infer_once():
-    make(replace(BASE, batch=1, length=1, state_size=64, angles=16), torch.bfloat16, "cpu").run("triton")
+def train_with_a_narrow_state():
+    make(replace(BASE, batch=1, length=1, state_size=64, angles=16), torch.bfloat16, "cpu").results("triton")
 
 
 def test_kernels_fit_an_rtx_3060_and_compile_once_for_every_batch_and_length():
@@ -36,11 +39,26 @@ def test_kernels_fit_an_rtx_3060_and_compile_once_for_every_batch_and_length():
         assert "cp.async.bulk" not in kernel.ptx, kernel
 
 
-def test_hopper_scans_use_bulk_tensor_copies():
-    scans = [kernel for kernel in compile_launches(infer_once, "sm_90")["sm_90"] if "scan" in kernel.name]
+def test_hopper_scans_use_bulk_tensor_copies_and_nothing_that_ptxas_gets_wrong():
+    kernels = compile_launches(train_with_a_narrow_state, "sm_90")["sm_90"]
+    scans = [kernel for kernel in kernels if "scan" in kernel.name]
     assert scans
     for kernel in scans:
         assert "cp.async.bulk.tensor" in kernel.ptx and "wgmma" in kernel.ptx, kernel
+        assert not clashing_descriptors(kernel.ptx), kernel
+
+
+def clashing_descriptors(ptx):
+    """Addresses from which two runs of wgmma descriptors start, each with its own swizzle.
+
+    ptxas 12.8, which Triton 3.6 ships, computes the second run from registers that it never set.
+    """
+    steps = Counter(
+        (base, int(constant) >> 32)
+        for base, constant in re.findall(r"add\.s64\s+%rd\d+, (%rd\d+), (-?\d{18,});", ptx)
+    )
+    runs = Counter(base for (base, _), count in steps.items() if count > 1)
+    return [base for base, count in runs.items() if count > 1]
 
 
 def test_tma_needs_aligned_rows_and_small_boxes():
@@ -76,6 +94,15 @@ def assert_accurate_in_bf16(problem):
 )
 def test_bf16_matches_the_reference(changes):
     assert_accurate_in_bf16(make(replace(SMALL, **changes), torch.bfloat16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("state_size", "head_dim", "rank"), list(itertools.product(TILE_SIDES, TILE_SIDES, (1, 2, 4)))
+)
+def test_bf16_at_every_size_of_tile(state_size, head_dim, rank):
+    sizes = {"state_size": state_size, "head_dim": head_dim, "rank": rank, "angles": state_size // 4}
+    assert_accurate_in_bf16(make(replace(SMALL, **sizes, starts=(1, 64, 300), stateful=True), torch.bfloat16))
 
 
 @pytest.mark.gpu
