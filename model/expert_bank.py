@@ -105,11 +105,17 @@ class ExpertBank(nn.Module):
 
     def forward(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
         """x [tokens, width]; expert_ids and gates [tokens, k]."""
-        if not (torch.is_grad_enabled() or self._prepacked) and self._needs_fragments(
-            x.dtype, expert_ids.numel()
-        ):
-            self._prepack()
+        if not torch.is_grad_enabled():
+            self.prepare_inference(x.dtype, expert_ids.numel())
         return routed_experts(x, expert_ids, gates, *self.operands(x.dtype), backend=self.backend)
+
+    def prepare_inference(self, dtype: torch.dtype, slots: int) -> None:
+        """Make the fragment-order copy now, if a call with `slots` = tokens × k would read it.
+
+        `forward` does so by itself, but compiled code would then compile again on its second call.
+        """
+        if not self._prepacked and self._needs_fragments(dtype, slots):
+            self._prepack()
 
     def operands(self, dtype: torch.dtype) -> list[ExpertWeights]:
         """gate_up and down, as `routed_experts` takes them for inputs of `dtype`."""

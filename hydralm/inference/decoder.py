@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hydralm.errors import UserError
 from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
+from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.megatron import run_layer
 from hydralm.model.stack import HydraLM
 from hydralm.model.streams import expand_streams
@@ -50,6 +51,8 @@ class Decoder:
         self.logits = torch.empty(
             len(prompts), model.config.vocab_size, dtype=model.dtype, device=model.device
         )
+        for bank in model.modules_of(ExpertBank):
+            bank.prepare_inference(model.dtype, len(prompts) * model.config.moe.top_k)
 
     def step(self) -> list[int]:
         """Each row's next token. `logits` then holds what they were drawn from."""

@@ -11,6 +11,7 @@ from hydralm.errors import UserError
 from hydralm.inference import decoder
 from hydralm.inference.decoder import PIECE, Decoder, pieces
 from hydralm.inference.sampling import Sampling
+from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.regions import compiled_graphs, find_regions
 from tests.support.models import build, tiny_config, tiny_model
 from tests.support.numerics import assert_close
@@ -77,6 +78,16 @@ def test_the_compiled_step_has_one_graph_a_region():
 @pytest.mark.gpu
 def test_the_compiled_step_gives_the_full_forwards_logits():
     assert_matches_full_forward(tiny_model(), compile=True)
+
+
+@pytest.mark.gpu
+def test_the_step_compiles_once_after_a_prompt_too_long_for_the_register_fed_experts():
+    model = tiny_model("model.pattern=E", "model.moe.width=64")
+    torch.compiler.reset()
+    before = compiled_graphs()
+    decode(model, [[1, 2, 3] * 100], 3, compile=True)
+    assert compiled_graphs() - before == len(find_regions(model))
+    assert model.modules_of(ExpertBank)[0].down_proj_fragments is not None
 
 
 @pytest.mark.gpu
