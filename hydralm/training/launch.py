@@ -13,6 +13,7 @@ from hydralm.console import console
 from hydralm.errors import UserError
 from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
+from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import compiled_graphs
 from hydralm.model.stack import meta_model
 from hydralm.parallel.world import World, join_world
@@ -22,7 +23,7 @@ from hydralm.training import display
 from hydralm.training.faults import explaining_out_of_memory
 from hydralm.training.loop import run_steps
 from hydralm.training.metrics import MetricsLog, Throughput
-from hydralm.training.passes import forward_only, micro_batches
+from hydralm.training.passes import micro_batches
 from hydralm.training.setup import Setup, set_up
 from hydralm.training.signals import StopRequest
 from hydralm.training.summary import results_of

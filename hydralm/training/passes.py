@@ -1,7 +1,6 @@
 """Forward and backward passes over micro-batches, replayed as CUDA graphs where that is possible."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,13 +25,6 @@ def micro_batches(batch: Batch, size: int, device: torch.device) -> list[MicroBa
     if device.type == "cuda":
         tensors = tuple(t.pin_memory().to(device, non_blocking=True) for t in tensors)  # type: ignore[assignment]
     return [MicroBatch(*parts) for parts in zip(*(tensor.split(size) for tensor in tensors), strict=True)]
-
-
-@contextmanager
-def forward_only() -> Iterator[None]:
-    """Like `no_grad` in memory, but compiled regions run their training graphs and need no others."""
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None):  # type: ignore
-        yield
 
 
 class Accumulator:

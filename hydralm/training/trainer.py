@@ -7,6 +7,7 @@ from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
 from hydralm.data import Batch
 from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.router import Router
 from hydralm.model.stack import HydraLM, derived_seed
@@ -18,7 +19,7 @@ from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.source import MODEL_PREFIX
 from hydralm.training.clock import Clock
 from hydralm.training.optimizer import Optimizer
-from hydralm.training.passes import Accumulator, forward_only, micro_batches
+from hydralm.training.passes import Accumulator, micro_batches
 
 
 class Trainer:

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.data import IGNORE_INDEX, Batch, ValidationSamples
+from hydralm.model.forward_only import forward_only
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.world import World
 from hydralm.tasks import HeldOutSamples
 from hydralm.tasks.accuracy import accuracies
-from hydralm.training.passes import forward_only, micro_batches
+from hydralm.training.passes import micro_batches
 
 
 def validate(

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from hydralm.kernels.mhc import Carry
+from hydralm.model.forward_only import saving_activations
 
 Write = Callable[[Carry, Tensor], Tensor]
 
@@ -59,7 +60,7 @@ class StreamRecomputation:
     """
 
     def __init__(self, layers: int, *, enabled: bool) -> None:
-        self._enabled = enabled and torch.is_grad_enabled()
+        self._enabled = enabled and saving_activations()
         self._span = math.ceil(math.sqrt(layers))
         self._entered = 0
         self._source: Tensor | _Written | None = None

@@ -9,10 +9,11 @@ from hydralm.config.defaults import fill_defaults
 from hydralm.config.overrides import load_config
 from hydralm.data import Batch
 from hydralm.model.config import KernelConfig
+from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World
-from hydralm.training.passes import Accumulator, forward_only, micro_batches
+from hydralm.training.passes import Accumulator, micro_batches
 
 ROWS, SEQ_LEN = 4, 4096
 CHECKED_TOKENS = 256  # the fallbacks are too slow and too large for the whole micro-batch

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from hydralm.model.forward_only import forward_only
+from hydralm.model.megatron import mixer_of
 from hydralm.model.regions import compile_model, compiled_graphs, find_regions, recompute_regions
 from hydralm.model.stack import HydraLM
-from hydralm.training.passes import forward_only
 from tests.support.models import gradients, random_batch, tiny_config, tiny_model
 from tests.support.numerics import assert_close
 
@@ -87,3 +89,21 @@ def test_recomputation_changes_neither_gradients_nor_expert_loads(streams_too):
     assert len(calls) == 2
     loads = [[layer.load.tolist() for layer in each.loss(*batch[:3])[1]] for each in (model, plain)]
     assert loads[0] == loads[1]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("regions", [[], ["mlp"]])
+def test_a_forward_only_pass_keeps_no_activations_whatever_is_recomputed(streams, regions):
+    model = tiny_model("model.pattern=----", f"model.streams.recompute={streams}")
+    recompute_regions(model, regions)
+    seen = []
+
+    def watch(module, inputs, output):
+        seen.extend(StorageWeakRef(x.untyped_storage()) for x in (inputs[0], output))
+
+    for layer in model.layers:
+        mixer_of(layer).register_forward_hook(watch)
+    batch = random_batch(2, 8)
+    with forward_only():
+        loss, _ = model.loss(batch.tokens, batch.targets, batch.doc_ids)
+    assert loss.requires_grad and len(seen) == 8 and all(storage.expired() for storage in seen)
