@@ -61,5 +61,6 @@ def quieten_dependencies() -> None:
     warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")  # fp32 is on purpose
     warnings.filterwarnings("ignore", message=r"\s*Online softmax is disabled")  # of a 2 × 2 matrix
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # of PyTorch, by PyTorch
+    warnings.filterwarnings("ignore", message="TRITON_DEFAULT_FP_FUSION is unset")  # either default will do
     for name in ("megatron", "torch.utils.cpp_extension"):  # the second remarks that there is no GPU
         logging.getLogger(name).setLevel(logging.ERROR)
