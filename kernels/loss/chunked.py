@@ -1,80 +1,70 @@
 """Cross-entropy a chunk of tokens at a time, so that only one chunk's logits ever exist.
 
-Each chunk's logits are turned into their own gradient in place and multiplied out at once. The
-backward pass only scales the results, so no product is computed twice.
+The product that makes the logits writes their exponentials instead. Those are the logits' gradient,
+but for the target's element and a factor for each token, and the factor is applied to the narrow
+operands and results. So nothing passes over the logits except the three products, and the backward
+pass only scales what they gave.
 """
+
+from functools import partial
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.loss.reference import IGNORED
+from hydralm.kernels.loss.softmax import exponentiate_logits, finish_rows
 
 LOGITS_PER_CHUNK = 2**26  # 128 MiB in bf16
-LARGEST_BLOCK = 8192
-
-
-@triton.jit
-def _cross_entropy_rows(
-    logits: tl.tensor,
-    targets: tl.tensor,
-    losses: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-    IGNORED: tl.constexpr,
-    WRITE_GRADIENT: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    logits += row * VOCABULARY
-    target = tl.load(targets + row)
-    scored = target != IGNORED
-    # A target outside the vocabulary makes the loss NaN rather than reading out of bounds.
-    known = (target >= 0) & (target < VOCABULARY)
-    target_logit = tl.load(logits + target, mask=known, other=float("nan")).to(tl.float32)
-
-    largest = -float("inf")
-    total = 0.0
-    for start in range(0, VOCABULARY, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        block = tl.load(logits + columns, mask=columns < VOCABULARY, other=-float("inf")).to(tl.float32)
-        new_largest = tl.maximum(largest, tl.max(block))
-        total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(block - new_largest))
-        largest = new_largest
-    log_total = largest + tl.log(total)
-    tl.store(losses + row, tl.where(scored, log_total - target_logit, 0.0))
-
-    if WRITE_GRADIENT:
-        tl.debug_barrier()  # every thread has read the target's logit before it is overwritten
-        for start in range(0, VOCABULARY, BLOCK):
-            columns = start + tl.arange(0, BLOCK)
-            block = tl.load(logits + columns, mask=columns < VOCABULARY).to(tl.float32)
-            gradient = tl.exp(block - log_total) - (columns == target).to(tl.float32)
-            tl.store(logits + columns, tl.where(scored, gradient, 0.0), mask=columns < VOCABULARY)
+TILE = 128  # tokens, and logits of each
+STEP_BYTES = 128  # of a row of hidden or weight, in each step of a tile's product
 
 
 def loss_and_gradients(
     hidden: Tensor, weight: Tensor, targets: Tensor, loss: Tensor, gradients: tuple[Tensor, Tensor] | None
 ) -> None:
     """Fill `loss` and, if given, the gradients of hidden and (in fp32) of weight."""
-    tokens, vocabulary = len(hidden), len(weight)
-    weight, targets = weight.to(hidden.dtype), targets.contiguous()
-    chunk_size = max(128, LOGITS_PER_CHUNK // vocabulary // 128 * 128)
-    block = min(triton.next_power_of_2(vocabulary), LARGEST_BLOCK)
-    scratch = hidden.new_empty(min(chunk_size, tokens), vocabulary)
-    losses = hidden.new_empty(tokens, dtype=torch.float32)
+    hidden, weight, targets = hidden.contiguous(), weight.to(hidden.dtype).contiguous(), targets.contiguous()
+    (tokens, width), vocabulary = hidden.shape, len(weight)
+    tiles = triton.cdiv(vocabulary, TILE)
+    chunk_size = TILE * max(1, min(LOGITS_PER_CHUNK // (tiles * TILE**2), triton.cdiv(tokens, TILE)))
+    scratch, normalised = hidden.new_empty(chunk_size, tiles * TILE), hidden.new_empty(chunk_size, width)
+    partial_sums = hidden.new_empty(chunk_size, tiles, 2, dtype=torch.float32)
+    losses, factors = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(2))
     widen = {} if hidden.dtype == torch.float32 else {"out_dtype": torch.float32}
-    if gradients:
-        gradients[1].zero_()
+    sizes = {"VOCABULARY": vocabulary, "WIDTH": width, "TILE": TILE}
 
     for start in range(0, tokens, chunk_size):
-        rows = slice(start, start + chunk_size)
-        logits = torch.mm(hidden[rows], weight.T, out=scratch[: tokens - start])
-        _cross_entropy_rows[(len(logits),)](
-            logits, targets[rows], losses[rows], vocabulary, block, IGNORED, bool(gradients), num_warps=16
-        )
+        rows, count = slice(start, start + chunk_size), min(chunk_size, tokens - start)
+        _exponentiate(hidden[rows], weight, scratch, partial_sums, sizes)
+        finish_rows[(count,)](
+            hidden[rows], weight, targets[rows], scratch, partial_sums,
+            losses[rows], factors[rows], normalised, IGNORED, **sizes,
+        )  # fmt: skip
         if gradients:
             d_hidden, d_weight = gradients
-            torch.mm(logits, weight, out=d_hidden[rows])
-            torch.addmm(d_weight, logits.T, hidden[rows], out=d_weight, **widen)  # type: ignore[call-overload]
+            d_logits = scratch[:count, :vocabulary]
+            torch.mm(d_logits, weight, out=d_hidden[rows])
+            product: Any = partial(torch.addmm, d_weight) if start else torch.mm
+            product(d_logits.T, normalised[:count], out=d_weight, **widen)
     torch.sum(losses, dim=0, out=loss)
+    if gradients:
+        gradients[0].mul_(factors[:, None])
+        if not tokens:
+            gradients[1].zero_()
+
+
+def _exponentiate(hidden: Tensor, weight: Tensor, out: Tensor, sums: Tensor, sizes: dict[str, int]) -> None:
+    step = STEP_BYTES // hidden.element_size()
+    matrices: list[Any] = [hidden, weight, out]
+    aligned = all(x.data_ptr() % 16 == 0 and x.stride(0) * x.element_size() % 16 == 0 for x in matrices)
+    if aligned and hidden.dtype == torch.bfloat16 and gpu_of(hidden.device).capability >= (9, 0):
+        boxes = [TILE, step], [TILE, step], [TILE, TILE]
+        matrices = list(map(TensorDescriptor.from_tensor, matrices, boxes))
+    # Two bf16 programs share a Hopper multiprocessor: one multiplies while the other exponentiates.
+    warps = 4 if isinstance(matrices[0], TensorDescriptor) else 8
+    grid = triton.cdiv(len(hidden), TILE), sums.shape[1]
+    exponentiate_logits[grid](*matrices, sums, len(hidden), STEP=step, **sizes, num_warps=warps, num_stages=3)

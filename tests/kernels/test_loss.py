@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hydralm.kernels.loss import IGNORED, chunked, head_cross_entropy
-from tests.support.aot import compile_launches
+from tests.support.aot import GPUS, compile_launches
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 
@@ -38,9 +38,21 @@ def test_the_kernel_matches_the_reference(tokens, vocabulary, scale):
     check(hidden, weight, targets, 1e-4)
 
 
+@pytest.mark.parametrize("offset", [-200.0, -46.0, 42.0, 200.0])
+def test_logits_far_from_zero_neither_overflow_nor_vanish(offset):
+    """Near ±44 nats, only some of a row's tiles are shifted."""
+    hidden, weight, targets = make_inputs(6, 8, 700)
+    hidden.detach()[:, 0], weight.detach()[:, 0] = 1.0, offset
+    check(hidden, weight, targets, 2e-3)
+
+
 def test_chunks_add_up(monkeypatch):
     monkeypatch.setattr(chunked, "LOGITS_PER_CHUNK", 1)
     check(*make_inputs(135, 8, 20), 1e-5)
+
+
+def test_no_tokens_give_a_zero_gradient():
+    check(*make_inputs(0, 8, 20), 0.0)
 
 
 def test_a_target_outside_the_vocabulary_is_not_hidden():
@@ -56,15 +68,23 @@ def test_wrong_shapes_are_named():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("vocabulary", [32768, 50257])
-def test_bf16(vocabulary):
-    check(*make_inputs(4500, 256, vocabulary, torch.bfloat16), 1e-2)
+@pytest.mark.parametrize(
+    ("tokens", "width", "vocabulary", "scale"),
+    [(4500, 256, 32768, 1), (4500, 256, 50257, 15), (301, 100, 1000, 1), (3, 64, 70, 1)],
+)
+def test_bf16(tokens, width, vocabulary, scale):
+    hidden, weight, targets = make_inputs(tokens, width, vocabulary, torch.bfloat16, scale)
+    check(hidden, weight.detach().bfloat16().float().requires_grad_(), targets, 1e-2)
 
 
 def launch():
-    head_cross_entropy(*(tensor.cpu() for tensor in make_inputs(4, 8, 32768)), "triton")
+    for tokens in (4, 2049):
+        hidden = torch.zeros(tokens, 1024, dtype=torch.bfloat16)
+        head_cross_entropy(hidden, torch.zeros(32768, 1024), torch.zeros(tokens, dtype=torch.int64), "triton")
 
 
-def test_it_compiles_for_both_architectures_without_spills():
-    for (kernel,) in compile_launches(launch, "sm_86", "sm_90").values():
-        assert kernel.spilled_bytes == 0
+def test_it_compiles_once_for_each_architecture_and_fits():
+    for architecture, (product, rows) in compile_launches(launch, *GPUS).items():
+        assert product.spilled_bytes == rows.spilled_bytes == 0
+        assert product.shared_memory <= GPUS["sm_86"].shared_memory
+        assert ("cp.async.bulk.tensor" in product.ptx) == (architecture == "sm_90")
