@@ -17,6 +17,8 @@ PI = tl.constexpr(math.pi)
 LOG2_E = tl.constexpr(math.log2(math.e))
 # A stronger decay leaves nothing either, and would cost the sums of logarithms their precision.
 LOWEST_LOG_DECAY = tl.constexpr(-30.0)
+# What gets past a token with a lower log decay is far less than the rounding of bf16, and of fp32.
+SEVERING, SEVERING_IF_EXACT = tl.constexpr(-10.0), tl.constexpr(-16.0)
 TINY = tl.constexpr(1e-36)
 
 
@@ -186,7 +188,8 @@ def mamba3_angle_gradients(
 
     A step of the phase turns all later tokens, so its gradient is a sum from the end. The state and
     its gradient give the sum past each segment afresh: rounding errors, which do not decay as the
-    true terms do, would otherwise pile up along the whole row.
+    true terms do, would otherwise pile up along the whole row. For the same reason the sum stops at
+    a token that forgets everything.
     """
     at, segment = tiles.segment_of_program(length, plan)
     state = _load_at_end(states, at, segment, plan.turning, plan)
@@ -198,12 +201,16 @@ def mamba3_angle_gradients(
     for step in range(0, tokens, plan.block):
         token = segment * plan.segment + tokens - plan.block - step
         t = token + within
+        severs = (_rate(rates, at, ADT, t) < (SEVERING_IF_EXACT if plan.exact else SEVERING)).to(tl.int32)
+        severed_ahead = tl.cumsum(severs, reverse=True)
         turned_by = (t[:, None] <= t[None, :]) & (t[:, None] > _start(starts, at, t)[None, :])
+        turned_by &= severed_ahead[:, None] == (severed_ahead - severs)[None, :]
         first = d_phases + (at.lane * at.padded_length + token) * angle_count
         d_step = _masked_sums(
             turned_by, tl.load(first + tiles.grid(plan.block, plan.turning // 2, angle_count))
         )
-        d_step += tl.where(t[:, None] > _start(starts, at, token + plan.block - 1), past, 0.0)
+        reaches_past = (t > _start(starts, at, token + plan.block - 1)) & (severed_ahead == 0)
+        d_step += tl.where(reaches_past[:, None], past, 0.0)
         past = _row(d_step, 0)
 
         tanh = _angle_tanh(angles, at, token, plan)
