@@ -8,7 +8,7 @@ from hydralm.kernels.experts import custom_ops, fragments, hopper, reference
 from hydralm.kernels.experts.weights import ExpertWeights
 
 # Beyond this many slots an expert, on average, the grouped kernels are faster than the one for few tokens.
-CROSSOVER = 48
+CROSSOVER = 64
 
 
 def select_backend(
