@@ -34,7 +34,7 @@ def describe(plan: Mapping[str, Any]) -> str:
         "model": f"{plan['model']}: {plan['pattern']}",
         "gpu": f"{CARDS[plan['gpu']].driver_name}, {_size(plan['capacity'])}",
         "ranks": ranks if layout["ranks"] > 1 else None,
-        "kernels": ", ".join(f"{op}={backend}" for op, backend in plan["kernels"].items()),
+        "kernels": _kernels(plan["kernels"]),
         "batch": batch,
     }
     foot = {
@@ -45,6 +45,14 @@ def describe(plan: Mapping[str, Any]) -> str:
         "sent": _sent(plan["bytes_sent"]) if layout["ranks"] > 1 else None,
     }
     return "\n\n".join([_labelled(head), _table(plan["regions"]), _labelled(foot)])
+
+
+def _kernels(backends: Mapping[str, str]) -> str:
+    """Which GPU backend `auto` takes depends on the card, so the traced one is not named."""
+    on_torch = [op for op, backend in backends.items() if backend == "torch"]
+    ours = [op for op in backends if op not in on_torch]
+    kinds = {"GPU kernels": ours, "torch": on_torch}
+    return "; ".join(f"{kind} for {', '.join(ops)}" for kind, ops in kinds.items() if ops)
 
 
 def _labelled(rows: Mapping[str, str | None]) -> str:
