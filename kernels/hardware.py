@@ -1,11 +1,15 @@
 """What the kernels need to know about the GPU they run on."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
-__all__ = ["Gpu", "gpu_of"]
+__all__ = ["Gpu", "gpu_of", "on_operands_gpu"]
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Gpu(NamedTuple):
@@ -36,3 +40,15 @@ def gpu_of(device: torch.device) -> Gpu:
     """The GPU behind `device`. Compiled code sees it as a constant."""
     major, minor, multiprocessors, shared_memory = _fields(device)
     return Gpu((major, minor), multiprocessors, shared_memory)
+
+
+def on_operands_gpu(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Triton launches on the current GPU, wherever its operands are. Make it that of the first one."""
+
+    @functools.wraps(op)
+    def guarded(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        first = arguments[0]
+        with torch.cuda.device_of(first[0] if isinstance(first, list) else first):
+            return op(*arguments, **named)
+
+    return guarded

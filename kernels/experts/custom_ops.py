@@ -11,6 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from hydralm.kernels.experts import fragments
 from hydralm.kernels.experts.weights import ExpertWeights
+from hydralm.kernels.hardware import on_operands_gpu
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -36,6 +37,7 @@ def prepack(blocks: Tensor, scales: Tensor, out: Tensor) -> None:
 
 
 @torch.library.custom_op("hydralm::experts_linear", mutates_args=("out", "status"))
+@on_operands_gpu
 def linear(
     x: Tensor,
     expert_ids: Tensor,
@@ -60,6 +62,7 @@ def linear(
 
 
 @torch.library.custom_op("hydralm::experts_infer", mutates_args=("status",))
+@on_operands_gpu
 def infer(
     x: Tensor,
     expert_ids: Tensor,
@@ -85,6 +88,7 @@ def infer(
 
 
 @torch.library.custom_op("hydralm::experts_forward", mutates_args=())
+@on_operands_gpu
 def forward(
     x: Tensor,
     expert_ids: Tensor,
@@ -112,6 +116,7 @@ def forward(
 
 
 @torch.library.custom_op("hydralm::experts_backward", mutates_args=())
+@on_operands_gpu
 def backward(
     grad_y: Tensor,
     x: Tensor,

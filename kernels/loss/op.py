@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from hydralm.kernels.backend import Choice, choose
+from hydralm.kernels.hardware import on_operands_gpu
 from hydralm.kernels.loss.reference import head_cross_entropy_reference
 
 
@@ -33,6 +34,7 @@ def head_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, backend:
 
 
 @torch.library.custom_op("hydralm::head_cross_entropy", mutates_args=())
+@on_operands_gpu
 def _chunked(
     hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool
 ) -> tuple[Tensor, Tensor, Tensor]:

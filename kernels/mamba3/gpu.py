@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from hydralm.kernels.hardware import gpu_of
+from hydralm.kernels.hardware import gpu_of, on_operands_gpu
 from hydralm.kernels.mamba3.operands import Mamba3Inputs, Mamba3State, Mamba3Weights
 from hydralm.kernels.mamba3.plan import Plan, Tuning, padded, tuning_for
 from hydralm.kernels.mamba3.reference import CHUNK_ROWS
@@ -87,6 +87,7 @@ def _plan(q: Tensor, v: Tensor, angles: Tensor, normalize: bool) -> tuple[Plan, 
 
 
 @torch.library.custom_op("hydralm::mamba3_forward", mutates_args=())
+@on_operands_gpu
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -102,13 +103,12 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from hydralm.kernels.mamba3.launch import Scans
 
-    with torch.cuda.device_of(v):
-        return Scans(
-            *_plan(q, v, angles, normalize), q, k, v, z, rates, angles, biases, gains, starts
-        ).forward(carry)
+    scans = Scans(*_plan(q, v, angles, normalize), q, k, v, z, rates, angles, biases, gains, starts)
+    return scans.forward(carry)
 
 
 @torch.library.custom_op("hydralm::mamba3_backward", mutates_args=())
+@on_operands_gpu
 def _backward(
     operands: list[Tensor | None], states: Tensor, d_y: Tensor, d_final: Tensor | None, normalize: bool
 ) -> list[Tensor]:
@@ -116,21 +116,18 @@ def _backward(
 
     given: list[Any] = operands  # only z may be None
     q, _, v, _, _, angles, *_ = given
-    with torch.cuda.device_of(v):
-        return Scans(*_plan(q, v, angles, normalize), *given).backward(states, d_y, d_final)
+    return Scans(*_plan(q, v, angles, normalize), *given).backward(states, d_y, d_final)
 
 
 @torch.library.custom_op("hydralm::mamba3_step", mutates_args=())
+@on_operands_gpu
 def _step(
     x: list[Tensor | None], weights: list[Tensor | None], pairing: str, state: list[Tensor]
 ) -> list[Tensor]:
     from hydralm.kernels.mamba3.step import launch_step
 
     outputs = _empty_step(x, weights, pairing, state)
-    with torch.cuda.device_of(outputs[0]):
-        launch_step(
-            Mamba3Inputs._make(x), Mamba3Weights._make(weights), pairing, Mamba3State(*state), outputs
-        )
+    launch_step(Mamba3Inputs._make(x), Mamba3Weights._make(weights), pairing, Mamba3State(*state), outputs)
     return outputs
 
 

@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.library import custom_op
 from torch.utils.flop_counter import register_flop_formula
 
+from hydralm.kernels.hardware import on_operands_gpu
+
 
 @custom_op("hydralm::mhc_static_read", mutates_args=())
+@on_operands_gpu
 def static_read(
     streams: Tensor,
     log_alpha: Tensor | None,
@@ -22,11 +25,10 @@ def static_read(
     from hydralm.kernels.mhc.gpu.extract import extract_forward
     from hydralm.kernels.mhc.gpu.static_maps import static_maps_forward
 
-    with torch.cuda.device_of(streams):
-        if log_alpha is None:
-            return [extract_forward(streams, None, gain, bias, eps)]
-        weights = static_maps_forward(log_alpha, streams.shape[0], streams.shape[1], iterations)
-        return [extract_forward(streams, weights, gain, bias, eps), weights]
+    if log_alpha is None:
+        return [extract_forward(streams, None, gain, bias, eps)]
+    weights = static_maps_forward(log_alpha, streams.shape[0], streams.shape[1], iterations)
+    return [extract_forward(streams, weights, gain, bias, eps), weights]
 
 
 @static_read.register_fake
@@ -37,6 +39,7 @@ def _(streams: Tensor, log_alpha: Tensor | None, *_: object) -> list[Tensor]:
 
 
 @custom_op("hydralm::mhc_static_read_backward", mutates_args=())
+@on_operands_gpu
 def static_read_backward(
     streams: Tensor,
     log_alpha: Tensor | None,
@@ -54,14 +57,13 @@ def static_read_backward(
     from hydralm.kernels.mhc.gpu.static_maps import static_maps_backward
     from hydralm.kernels.mhc.gpu.totals import totals
 
-    with torch.cuda.device_of(streams):
-        d_streams, d_pre, d_norm = extract_backward(
-            d_normed, d_carried, streams, weights, gain, bias, eps, spread=True
-        )
-        if log_alpha is None or d_post is None:
-            return [d_streams, *totals(d_norm)]
-        d_log_alpha = static_maps_backward(d_pre, d_post.contiguous(), log_alpha, iterations)
-        return [d_streams, *totals(d_norm, d_log_alpha)]
+    d_streams, d_pre, d_norm = extract_backward(
+        d_normed, d_carried, streams, weights, gain, bias, eps, spread=True
+    )
+    if log_alpha is None or d_post is None:
+        return [d_streams, *totals(d_norm)]
+    d_log_alpha = static_maps_backward(d_pre, d_post.contiguous(), log_alpha, iterations)
+    return [d_streams, *totals(d_norm, d_log_alpha)]
 
 
 @static_read_backward.register_fake
@@ -73,6 +75,7 @@ def _(
 
 
 @custom_op("hydralm::mhc_dynamic_read", mutates_args=())
+@on_operands_gpu
 def dynamic_read(
     streams: Tensor,
     fn: Tensor,
@@ -92,17 +95,16 @@ def dynamic_read(
     from hydralm.kernels.mhc.gpu.one_pass import project_and_extract
     from hydralm.kernels.mhc.gpu.project import project_forward
 
-    with torch.cuda.device_of(streams):
-        normed = None
-        if one_pass:
-            epsilons = eps, map_eps, projection_eps
-            normed, mixes, inverse_rms = project_and_extract(streams, fn, base, scale, gain, bias, epsilons)
-        else:
-            mixes, inverse_rms = project_forward(streams, fn, projection_eps)
-        maps = dynamic_maps_forward(mixes, base, scale, streams.shape[2], iterations, map_eps)
-        if normed is None:
-            normed = extract_forward(streams, maps[0], gain, bias, eps)
-        return [normed, mixes, inverse_rms, *maps]
+    normed = None
+    if one_pass:
+        epsilons = eps, map_eps, projection_eps
+        normed, mixes, inverse_rms = project_and_extract(streams, fn, base, scale, gain, bias, epsilons)
+    else:
+        mixes, inverse_rms = project_forward(streams, fn, projection_eps)
+    maps = dynamic_maps_forward(mixes, base, scale, streams.shape[2], iterations, map_eps)
+    if normed is None:
+        normed = extract_forward(streams, maps[0], gain, bias, eps)
+    return [normed, mixes, inverse_rms, *maps]
 
 
 @dynamic_read.register_fake
@@ -113,6 +115,7 @@ def _(streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, *_: object) -> l
 
 
 @custom_op("hydralm::mhc_dynamic_read_backward", mutates_args=())
+@on_operands_gpu
 def dynamic_read_backward(
     streams: Tensor,
     fn: Tensor,
@@ -137,18 +140,15 @@ def dynamic_read_backward(
     from hydralm.kernels.mhc.gpu.project import project_backward
     from hydralm.kernels.mhc.gpu.totals import totals
 
-    with torch.cuda.device_of(streams):
-        pullback, d_pre, d_norm = extract_backward(
-            d_normed, None, streams, pre, gain, bias, eps, spread=False
-        )
-        d_maps = [d_pre, *(grad.contiguous() for grad in d_post_comb)]
-        d_products, radial, d_base_scale = dynamic_maps_backward(
-            d_maps, mixes, inverse_rms, base, scale, iterations, map_eps, streams.dtype
-        )
-        d_streams, d_fn = project_backward(
-            d_written, d_normed, gain, pullback, d_products, radial, streams, fn, pre, comb
-        )
-        return [d_streams, *totals(d_norm, d_base_scale, d_fn)]
+    pullback, d_pre, d_norm = extract_backward(d_normed, None, streams, pre, gain, bias, eps, spread=False)
+    d_maps = [d_pre, *(grad.contiguous() for grad in d_post_comb)]
+    d_products, radial, d_base_scale = dynamic_maps_backward(
+        d_maps, mixes, inverse_rms, base, scale, iterations, map_eps, streams.dtype
+    )
+    d_streams, d_fn = project_backward(
+        d_written, d_normed, gain, pullback, d_products, radial, streams, fn, pre, comb
+    )
+    return [d_streams, *totals(d_norm, d_base_scale, d_fn)]
 
 
 @dynamic_read_backward.register_fake
@@ -166,11 +166,11 @@ def _(
 
 
 @custom_op("hydralm::mhc_write", mutates_args=())
+@on_operands_gpu
 def write(streams: Tensor, update: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
     from hydralm.kernels.mhc.gpu.inject import inject_forward
 
-    with torch.cuda.device_of(streams):
-        return inject_forward(streams, update, post.contiguous(), None if comb is None else comb.contiguous())
+    return inject_forward(streams, update, post.contiguous(), None if comb is None else comb.contiguous())
 
 
 @write.register_fake
@@ -179,14 +179,14 @@ def _(streams: Tensor, *_: object) -> Tensor:
 
 
 @custom_op("hydralm::mhc_write_backward", mutates_args=())
+@on_operands_gpu
 def write_backward(
     d_written: Tensor, streams: Tensor | None, update: Tensor, post: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the update, of post and of comb, which is empty without `streams`."""
     from hydralm.kernels.mhc.gpu.inject import inject_backward
 
-    with torch.cuda.device_of(d_written):
-        return inject_backward(d_written, streams, update, post.contiguous())
+    return inject_backward(d_written, streams, update, post.contiguous())
 
 
 @write_backward.register_fake

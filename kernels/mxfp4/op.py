@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import choose
+from hydralm.kernels.hardware import on_operands_gpu
 from hydralm.kernels.mxfp4 import reference
 from hydralm.kernels.mxfp4.reference import BLOCK, RULES, Packed
 
@@ -49,6 +50,7 @@ def dequantise(packed: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 @torch.library.custom_op("hydralm::mxfp4_quantise", mutates_args=("blocks", "scales"))
+@on_operands_gpu
 def _quantise(values: Tensor, blocks: Tensor, scales: Tensor, rule: str) -> None:
     from hydralm.kernels.mxfp4 import quantiser
 

@@ -51,8 +51,6 @@ class Mamba3Config:
 
 
 class Mamba3(nn.Module):
-    no_weight_decay: tuple[str, ...] = ()
-
     def __init__(
         self, width: int, config: Mamba3Config, *, backend: str = "auto", residual_branches: int = 1
     ) -> None:
@@ -88,10 +86,10 @@ class Mamba3(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for child in (self.in_proj, self.B_norm, self.C_norm, self.norm, self.out_proj):
+        for child in (self.in_proj, self.B_norm, self.C_norm, self.norm):
             if child is not None:
                 child.reset_parameters()
-        self.out_proj.weight /= math.sqrt(self.residual_branches)
+        self.out_proj.reset_as_output(self.residual_branches)
         low, high = INITIAL_DT_RANGE
         self.dt_bias.uniform_(math.log(low), math.log(high)).exp_().expm1_().log_()  # softplus⁻¹(Δ)
         for parameter in (self.B_bias, self.C_bias, self.D, self.mimo_z):
