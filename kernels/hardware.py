@@ -20,12 +20,14 @@ class Gpu(NamedTuple):
 
 # Triton's interpreter has no GPU to ask, and takes the paths of the smallest card we support.
 RTX_3060 = Gpu(capability=(8, 6), multiprocessors=28, shared_memory=99 * 1024)
+# A plan traces on the meta device, which must take every backend that a real GPU might.
+H100 = Gpu(capability=(9, 0), multiprocessors=132, shared_memory=227 * 1024)
 
 
 @functools.cache
 def _describe(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return RTX_3060
+        return H100 if device.type == "meta" else RTX_3060
     card: Any = torch.cuda.get_device_properties(device)
     return Gpu((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)
 

@@ -86,6 +86,16 @@ def test_mistakes_get_a_short_message(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_the_backends_that_an_h100_takes_can_be_planned_by_name():
+    """`train.micro_batch_size=auto` names them."""
+    sizes = ["model.pattern=E", "model.width=1024", "model.moe.width=64"]
+    sizes += ["model.streams.kind=dynamic", "model.streams.n=4"]
+    cuda, triton = (
+        planner_for(*sizes, f"kernels.mhc={name}", f"kernels.experts={name}") for name in ("cuda", "triton")
+    )
+    assert cuda.memory(4) == triton.memory(4)
+
+
 def test_auto_trains_with_the_largest_micro_batch_that_fits(runs, tmp_path):
     overrides = ["model.pattern=-", "model.vocab_size=260", f"train.seq_len={SEQ_LEN}", "train.batch_size=12"]
     planner = planner_for(*overrides, "kernels=torch", "compile.cuda_graphs=false", dtype=torch.float32)

@@ -19,7 +19,7 @@ from unittest import mock
 
 from hydralm.kernels import backend, hardware
 
-GPUS = {"sm_86": hardware.RTX_3060, "sm_90": hardware.Gpu((9, 0), 132, 227 * 1024)}
+GPUS = {"sm_86": hardware.RTX_3060, "sm_90": hardware.H100}
 
 
 class Compiled(NamedTuple):
