@@ -23,7 +23,8 @@ extern "C" __global__ void fill(float* out, const float* base, int count, float 
 extern "C" __global__ void spill(int* x) {
   __shared__ int tile[32];
   volatile int table[100];
-  for (int i = 0; i < 100; ++i) table[i] = x[i];
+  for (int i = 0; i < 100; ++i) table[i] = clock();
+  table[x[2]] = 0;
   tile[threadIdx.x] = table[x[threadIdx.x]];
   __syncthreads();
   x[0] = tile[x[1]];

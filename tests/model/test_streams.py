@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -54,6 +56,7 @@ class Stack(nn.Module):
         return self.collapse(streams)
 
     def streams_alive(self):
+        gc.collect()  # Triton 3.8's interpreter leaves its operands in reference cycles
         return sum(not storage.expired() for storage in self.storages)
 
 

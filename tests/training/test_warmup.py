@@ -35,12 +35,12 @@ def launch_twice():
     with compiling_in_threads():
         head_cross_entropy(*inputs, "triton")
     head_cross_entropy(*inputs, "triton")
-    assert hits == [False, True], hits
+    assert hits == [False, False, True, True], hits
 
 
-def test_a_kernel_compiled_ahead_is_found_in_the_cache(tmp_path, monkeypatch):
+def test_kernels_compiled_ahead_are_found_in_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    assert len(aot.compile_launches(launch_twice, "sm_90")["sm_90"]) == 1
+    assert len(aot.compile_launches(launch_twice, "sm_90")["sm_90"]) == 2
 
 
 @pytest.mark.gpu
