@@ -22,9 +22,8 @@ extern "C" __global__ void fill(float* out, const float* base, int count, float 
 }
 extern "C" __global__ void spill(int* x) {
   __shared__ int tile[32];
-  volatile int table[100];
-  for (int i = 0; i < 100; ++i) table[i] = clock();
-  table[x[2]] = 0;
+  volatile int table[1000];
+  for (int i = 0; i < 1000; ++i) table[i] = x[i];
   tile[threadIdx.x] = table[x[threadIdx.x]];
   __syncthreads();
   x[0] = tile[x[1]];
@@ -46,7 +45,7 @@ def test_build_reports_what_each_kernel_uses(architecture):
     usage = nvrtc.build("example.cu", architecture, EXTRA=0).usage
     assert usage["fill"].registers > 0
     assert usage["fill"].spilled_bytes == 0
-    assert usage["spill"].spilled_bytes >= 400
+    assert usage["spill"].spilled_bytes >= 4000
     assert usage["spill"].shared_memory == 128
 
 
