@@ -11,8 +11,8 @@ from hydralm.checking.compare import OUTPUT, WIDER, Result, check_case
 from hydralm.config.defaults import fill_defaults, pick_device
 from hydralm.console import console
 from hydralm.errors import UserError
+from hydralm.files import to_json
 from hydralm.planning.arguments import parse
-from hydralm.runs.files import to_json
 
 ROW = "{:<16}{:<9}{:<10}{:>8}{:>10} {:<11}{:>9}{:>10}  {}"
 HEADINGS = ("op", "backend", "result", "output", "gradient", "(worst)", "ms", "torch ms", "")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydralm.config.defaults import pick_device
+from hydralm.files import to_json
 from hydralm.inference.arguments import (
     CORPUS_KEYS,
     MODEL_KEYS,
@@ -13,7 +14,6 @@ from hydralm.inference.arguments import (
     new_parser,
     parse,
 )
-from hydralm.runs.files import to_json
 from hydralm.runs.source import open_source
 
 

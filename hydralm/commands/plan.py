@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
+from hydralm.files import to_json
 from hydralm.planning.arguments import parse
 from hydralm.planning.cards import CARDS
-from hydralm.runs.files import to_json
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 import time
@@ -15,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from hydralm.console import console
 from hydralm.errors import UserError
+from hydralm.files import checksum, sync
 
 # Raise this when the files change, and also when the same input would now give other tokens.
 FORMAT_VERSION = 1
@@ -77,8 +77,7 @@ class Cache:
 
 def _hash_file(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return checksum(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -119,7 +118,6 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
         manifest = {"format_version": FORMAT_VERSION, "sizes": sizes, "facts": facts}
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         for file in draft.iterdir():
-            with file.open("r+b") as written:
-                os.fsync(written.fileno())
+            sync(file)
         draft.rename(folder)
     return facts

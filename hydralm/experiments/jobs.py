@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from hydralm.errors import UserError
-from hydralm.runs.files import require_known_format, to_json, write_atomically
+from hydralm.files import require_known_format, to_json, write_atomically
 from hydralm.runs.folder import RunFolder
 
 FORMAT_VERSION = 1

@@ -4,7 +4,6 @@
 pickle, and loading that could run code.
 """
 
-import hashlib
 import json
 import re
 import shutil
@@ -23,9 +22,9 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from hydralm.console import console
 from hydralm.errors import UserError
+from hydralm.files import checksum, require_known_format, sync, to_json, write_atomically
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World, host_group
-from hydralm.runs.files import require_known_format, sync, to_json, write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -193,11 +192,7 @@ def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    sums = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            sums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return sums
+    return {path.name: checksum(path) for path in sorted(folder.glob("*.safetensors"))}
 
 
 @contextmanager

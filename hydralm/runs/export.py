@@ -1,6 +1,5 @@
 """The export format: one safetensors file, config.json and the tokenizer. docs/inference.md describes it."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -17,8 +16,8 @@ import hydralm
 from hydralm.config.overrides import to_run_config
 from hydralm.data import Tokenizer
 from hydralm.errors import UserError
+from hydralm.files import checksum, require_known_format, sync, to_json
 from hydralm.model.config import ModelConfig
-from hydralm.runs.files import require_known_format, sync, to_json
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
@@ -55,11 +54,11 @@ def read_export(path: Path) -> Export:
         saved = json.loads(file.read_bytes())
         require_known_format(file, saved["format_version"], FORMAT_VERSION)
         config = to_run_config({"model": saved["model"]}).model
-        seq_len, checksum = int(saved["seq_len"]), saved["sha256"]
+        seq_len, expected = int(saved["seq_len"]), saved["sha256"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged, or is not from a hydralm export: {error!r}.") from None
     weights = path / WEIGHTS_FILE
-    if not weights.is_file() or _checksum(weights) != checksum:
+    if not weights.is_file() or checksum(weights) != expected:
         problem = "fails its checksum" if weights.is_file() else "is missing"
         raise UserError(f"{weights} {problem}. Copy the export again, or export its run again.")
     return Export(path, config, seq_len)
@@ -85,7 +84,7 @@ def write_export(
             "format_version": FORMAT_VERSION,
             "version": hydralm.__version__,
             "seq_len": seq_len,
-            "sha256": _checksum(draft / WEIGHTS_FILE),
+            "sha256": checksum(draft / WEIGHTS_FILE),
             "model": asdict(config),
         }
         (draft / CONFIG_FILE).write_text(to_json(saved, indent=2), encoding="utf-8")
@@ -104,8 +103,3 @@ def _renamed(name: str, changes: Mapping[str, str]) -> str:
     for old, new in changes.items():
         name = name.replace(old, new, 1)
     return name
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

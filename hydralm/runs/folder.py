@@ -20,7 +20,7 @@ import hydralm
 from hydralm.config.overrides import to_run_config
 from hydralm.config.schema import RunConfig
 from hydralm.errors import UserError
-from hydralm.runs.files import require_known_format, to_json, write_atomically
+from hydralm.files import require_known_format, to_json, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -124,11 +124,10 @@ class RunFolder:
         lines = self.metrics.read_text(encoding="utf-8").split("\n")[:-1] if self.metrics.exists() else []
         return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
 
-    def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
-        """Drop the steps after `step`, which are about to be run again, and return the rest."""
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the steps after `step`, which are about to be run again."""
         kept = [record for record in self.read_metrics() if record["step"] <= step]
         write_atomically(self.metrics, "".join(map(to_json, kept)))
-        return kept
 
 
 def _commit() -> str | None:

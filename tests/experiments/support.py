@@ -13,7 +13,7 @@ from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
 from hydralm.experiments.jobs import Job
 from hydralm.experiments.matching import with_changes
-from hydralm.runs.files import to_json
+from hydralm.files import to_json
 
 TINY_TASK = ["model=hydra_tiny", "data=parity", "train.seq_len=8", "train.batch_size=2", "train.steps=2"]
 TINY_TASK += ["eval.tokens=64", "logger=none", "device=cpu"]

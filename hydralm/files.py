@@ -1,5 +1,6 @@
-"""Writes that a crash cannot leave half done, and files that carry a format version."""
+"""Writes that a crash cannot leave half done, checksums, and files that carry a format version."""
 
+import hashlib
 import json
 import math
 import os
@@ -17,6 +18,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_atomically(path: Path, text: str) -> None:
