@@ -103,10 +103,13 @@ class HydraLM(nn.Module):
         trunk = self.trunk(tokens, doc_ids)
         return self.head(trunk.streams, targets), trunk.routing
 
+    def first_streams(self, tokens: Tensor) -> Tensor:
+        return expand_streams(self.embedding(tokens).to(self.dtype), self.config.streams)
+
     def trunk(
         self, tokens: Tensor, doc_ids: Tensor | None = None, state: Sequence[Any] | None = None
     ) -> Trunk:
-        streams = expand_streams(self.embedding(tokens).to(self.dtype), self.config.streams)
+        streams = self.first_streams(tokens)
         recomputation = StreamRecomputation(len(self.layers), enabled=self.config.streams.recompute)
         routing, maps = [], []
         for index, layer in enumerate(self.layers):

@@ -14,7 +14,6 @@ from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.megatron import run_layer
 from hydralm.model.stack import HydraLM
-from hydralm.model.streams import expand_streams
 
 PIECE = 1024  # tokens of a row in one pass, which bounds the memory that a long prompt takes
 CACHE_MULTIPLE = 256  # attention compiles once for each size of its cache
@@ -102,7 +101,7 @@ class Decoder:
     def _advance(self) -> None:
         model = self.model
         step_layer, step_head = _compiled_steps() if self._compile else (_step_layer, _step_head)
-        streams = expand_streams(model.embedding(self._tokens).to(model.dtype), model.config.streams)
+        streams = model.first_streams(self._tokens)
         for layer, state in zip(model.layers, self._state, strict=True):
             streams = step_layer(layer, streams, state)
         self._choose(step_head(model.head, streams))

@@ -1,9 +1,9 @@
 """One pass over the whole stack, put together from the cost of each of its units."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hydralm.model.streams.recompute import layers_between_kept_streams
 from hydralm.planning.graphs import Kernel, Schedule
 from hydralm.planning.operators import Work
 from hydralm.planning.tracing import Cost
@@ -36,7 +36,7 @@ def dispatched(cost: Cost, slot_bytes: int) -> Cost:
 def replay(units: Sequence[Cost], rebuild_streams: bool) -> Pass:
     """`units` are the embedding, the layers and the head. See `StreamRecomputation` for `rebuild_streams`."""
     layers = range(1, len(units) - 1)
-    span = math.ceil(math.sqrt(len(layers)))
+    span = layers_between_kept_streams(len(layers))
     kept: list[int] = []
     peak = working = 0
     for index, unit in enumerate(units):

@@ -13,7 +13,6 @@ from hydralm.model.forward_only import forward_only
 from hydralm.model.megatron import run_layer
 from hydralm.model.registry import MIXERS
 from hydralm.model.stack import HydraLM
-from hydralm.model.streams import expand_streams
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World
 from hydralm.training.passes import micro_batches
@@ -30,7 +29,7 @@ def first_fault(model: HydraLM, batch: Batch, micro_batch_size: int, world: Worl
     ]
     for part in micro_batches(batch, micro_batch_size, model.device):
         with forward_only():
-            streams = expand_streams(model.embedding(part.tokens).to(model.dtype), model.config.streams)
+            streams = model.first_streams(part.tokens)
             if not finite(streams):
                 return "the embedding's output"
             for name, layer in zip(names, model.layers, strict=True):

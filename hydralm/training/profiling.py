@@ -15,7 +15,6 @@ from hydralm.data import Batch
 from hydralm.model.megatron import run_layer
 from hydralm.model.regions import find_regions
 from hydralm.model.stack import HydraLM
-from hydralm.model.streams import expand_streams
 from hydralm.training.passes import MicroBatch, micro_batches
 from hydralm.training.setup import Setup
 from hydralm.training.trainer import Trainer
@@ -82,7 +81,7 @@ def region_times(model: HydraLM, part: MicroBatch) -> dict[str, Counter[str]]:
     Inside a CUDA graph, kernels cannot be told apart by the layer that launched them.
     """
     times: dict[str, Counter[str]] = defaultdict(Counter)
-    streams = expand_streams(model.embedding(part.tokens).to(model.dtype), model.config.streams).detach()
+    streams = model.first_streams(part.tokens).detach()
     upstream = torch.randn_like(streams)
     for name, members in find_regions(model).items():
         inputs = streams.requires_grad_()

@@ -19,6 +19,10 @@ from hydralm.model.forward_only import saving_activations
 Write = Callable[[Carry, Tensor], Tensor]
 
 
+def layers_between_kept_streams(layers: int) -> int:
+    return math.ceil(math.sqrt(layers))
+
+
 class _Written:
     """The streams after one write: the means to rebuild them, and then the result.
 
@@ -61,7 +65,7 @@ class StreamRecomputation:
 
     def __init__(self, layers: int, *, enabled: bool) -> None:
         self._enabled = enabled and saving_activations()
-        self._span = math.ceil(math.sqrt(layers))
+        self._span = layers_between_kept_streams(layers)
         self._entered = 0
         self._source: Tensor | _Written | None = None
 
