@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, Workload, require_close
+from benchmarks.harness import OUTPUT_TOLERANCE, Workload, require_close, require_training_close
 from hydralm.model.expert_bank import ExpertBank
 
 EXPERTS, TOP_K = 32, 4
@@ -59,8 +59,7 @@ def training(weights: str, skew: float = 0.0) -> Workload:
         names = ("y", "x", "gates", "gate_up", "down")
         got = dict(zip(names, step(ours, list(ours.parameters())), strict=False))
         expected = dict(zip(names, step(plain, list(plain.parameters()), x.float()), strict=False))
-        require_close(got, {"y": expected.pop("y")}, OUTPUT_TOLERANCE)
-        require_close(got, expected, GRADIENT_TOLERANCE)
+        require_training_close(got, expected)
 
     return Workload(
         ours=partial(step, ours, list(ours.parameters())),

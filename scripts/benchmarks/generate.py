@@ -1,11 +1,10 @@
 """One token of hydra_base at batch 1: the whole step, sampling and the token's way to the host included."""
 
-import dataclasses
 import functools
 
 import torch
 
-from benchmarks.harness import Workload, require_close
+from benchmarks.harness import MODEL_TOLERANCE, Workload, require_close
 from hydralm.config.overrides import load_config
 from hydralm.inference.decoder import Decoder
 from hydralm.inference.loading import build_model
@@ -16,8 +15,6 @@ from hydralm.model.stack import HydraLM, meta_model
 PROMPT_TOKENS, MAX_TOKENS = 512, 512
 CHECKED_STEPS = 8
 SAMPLING = Sampling(temperature=0.8, top_k=50, top_p=0.95, seed=0)
-# Both sides round to bf16 in each of 32 sublayers, and a near tie may route a token another way.
-MODEL_TOLERANCE = 5e-2
 
 
 def _model(config: ModelConfig, kernels: KernelConfig) -> HydraLM:
@@ -30,7 +27,7 @@ def _model(config: ModelConfig, kernels: KernelConfig) -> HydraLM:
 
 def generate(*overrides: str, compile: bool = True) -> Workload:
     config = load_config(["model=hydra_base", *overrides])
-    fallbacks = KernelConfig(**dict.fromkeys(dataclasses.asdict(config.kernels), "torch"))
+    fallbacks = load_config(["kernels=torch"]).kernels
     model, reference = _model(config.model, config.kernels), _model(config.model, fallbacks)
     prompt = torch.randint(config.model.vocab_size, (PROMPT_TOKENS,)).tolist()
 

@@ -13,6 +13,8 @@ Run = Callable[[], object]
 # bf16 results against a reference in higher precision.
 OUTPUT_TOLERANCE = 1e-2
 GRADIENT_TOLERANCE = 2e-2
+# Both sides round to bf16 in each of 32 sublayers, and a near tie may route a token another way.
+MODEL_TOLERANCE = 5e-2
 
 L2_FLUSH_BYTES = 256 * 2**20
 
@@ -39,6 +41,12 @@ def require_close(got: Mapping[str, Tensor], expected: Mapping[str, Tensor], tol
         error = ((got[name].float() - reference.float()).norm() / reference.float().norm()).item()
         if not error <= tolerance:
             raise AssertionError(f"{name}: relative error {error:.3g} exceeds {tolerance:.3g}")
+
+
+def require_training_close(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    """The output is "y", and all else is a gradient."""
+    require_close(got, {"y": expected["y"]}, OUTPUT_TOLERANCE)
+    require_close(got, expected, GRADIENT_TOLERANCE)
 
 
 def measure(run: Run, *, graphed: bool = True, cold_l2: bool = False, seconds: float = 0.3) -> Timing:

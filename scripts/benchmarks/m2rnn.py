@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, Workload, require_close
+from benchmarks.harness import OUTPUT_TOLERANCE, Workload, require_close, require_training_close
 from hydralm.kernels.m2rnn import m2rnn
 from hydralm.model.mixers.m2rnn import M2RNN, M2RNNConfig
 
@@ -39,11 +39,6 @@ def _differentiate(
     return {"y": y.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
-def _compare(got: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
-    require_close(got, {"y": expected["y"]}, OUTPUT_TOLERANCE)
-    require_close(got, expected, GRADIENT_TOLERANCE)
-
-
 def _authors() -> Callable[..., tuple[Tensor, Tensor]] | None:
     try:
         from xma.layers.m2rnn import m2rnn as peer
@@ -64,7 +59,7 @@ def op(batch: int, length: int, document: int | None = None) -> Workload:
     peer = _authors() if doc_ids is None else None
     return Workload(
         ours=run(ours),
-        check=lambda: _compare(run(ours)(), run(fallback, torch.float32)()),
+        check=lambda: require_training_close(run(ours)(), run(fallback, torch.float32)()),
         fallback=run(torch.compile(lambda *tensors: fallback(*tensors), fullgraph=True)),
         peer=None if peer is None else run(peer, torch.bfloat16),
     )
@@ -100,7 +95,9 @@ def layer(batch: int, length: int) -> Workload:
 
     exact, fast = run(reference, x.float(), compiled=False), run(ours, x, compiled=True)
     return Workload(
-        ours=fast, check=lambda: _compare(fast(), exact()), fallback=run(reference, x, compiled=True)
+        ours=fast,
+        check=lambda: require_training_close(fast(), exact()),
+        fallback=run(reference, x, compiled=True),
     )
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness import GRADIENT_TOLERANCE, OUTPUT_TOLERANCE, Workload, require_close
+from benchmarks.harness import Workload, require_training_close
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3Weights, mamba3
 from hydralm.model.mixers.mamba3 import Mamba3, Mamba3Config
 
@@ -74,9 +74,7 @@ def _training(forward: Callable[[Tensors], Tensor], tensors: Tensors, d_y: Tenso
 
 
 def _agree(ours: Callable[[], Tensors], exact: Callable[[], Tensors]) -> None:
-    got, expected = ours(), exact()
-    require_close(got, {"y": expected.pop("y")}, OUTPUT_TOLERANCE)
-    require_close(got, expected, GRADIENT_TOLERANCE)
+    require_training_close(ours(), exact())
 
 
 def op(rank: int, batch: int = 4, length: int = 4096, packed: bool = False) -> Workload:

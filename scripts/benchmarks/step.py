@@ -1,10 +1,8 @@
 """One micro-batch of hydra_base, forward and backward, exactly as training runs it."""
 
-import dataclasses
-
 import torch
 
-from benchmarks.harness import Workload, require_close
+from benchmarks.harness import MODEL_TOLERANCE, Workload, require_close
 from hydralm.config.defaults import fill_defaults
 from hydralm.config.overrides import load_config
 from hydralm.data import Batch
@@ -17,8 +15,6 @@ from hydralm.training.passes import Accumulator, micro_batches
 
 ROWS, SEQ_LEN = 4, 4096
 CHECKED_TOKENS = 256  # the fallbacks are too slow and too large for the whole micro-batch
-# Both sides round to bf16 in each of 32 sublayers, and a near tie may route a token another way.
-MODEL_TOLERANCE = 5e-2
 
 
 def step(*overrides: str) -> Workload:
@@ -46,7 +42,7 @@ def step(*overrides: str) -> Workload:
 
     @torch.no_grad()
     def check() -> None:
-        fallback = build(KernelConfig(**dict.fromkeys(dataclasses.asdict(config.kernels), "torch")))
+        fallback = build(load_config(["kernels=torch"]).kernels)
         # No token sees the future, so a prefix has the same streams alone as in the whole micro-batch.
         expected = fallback.trunk(parts[0].tokens[:, :CHECKED_TOKENS]).streams
         with forward_only():
