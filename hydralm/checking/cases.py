@@ -100,9 +100,10 @@ def _mhc(config: ModelConfig, batch: MicroBatch) -> Iterator[Case]:
     rows = {"streams": batch.activation(n, width)}
     # Under pure noise, the gradient of a few mixing weights can cancel to almost nothing by chance.
     d_streams = rows["streams"].detach() + batch.noise(n, width)
-    yield Case("mhc", ("triton",), sublayer, rows, {**gains, **mixing(n * (n + 2), 3)}, d_streams)
+    backends = ("triton", "cuda") if dynamic else ("triton",)
+    yield Case("mhc", backends, sublayer, rows, {**gains, **mixing(n * (n + 2), 3)}, d_streams)
     weights = {**gains, **(mixing(n, 1) if dynamic else {})}
-    yield Case("mhc collapse", ("triton",), collapse, rows, weights, d_streams[:, :, 0].contiguous())
+    yield Case("mhc collapse", backends, collapse, rows, weights, d_streams[:, :, 0].contiguous())
 
 
 def _mamba3(config: ModelConfig, batch: MicroBatch) -> Iterator[Case]:

@@ -57,6 +57,12 @@ def test_a_backend_is_judged_by_its_output_and_every_gradient(fault, status, not
     assert result.fallback_ms == (fallback.ms if result.errors else None)
 
 
+def test_dynamic_streams_are_checked_on_the_backend_that_an_h100_takes():
+    config = tiny_config("model.pattern=-", "model.streams.kind=dynamic")
+    backends = {case.name: case.gpu_backends for case in cases_of(config.model, BATCH)}
+    assert backends["mhc"] == backends["mhc collapse"] == ("triton", "cuda")
+
+
 def test_a_reference_taken_a_row_at_a_time_is_the_same(monkeypatch):
     monkeypatch.setattr(compare, "REFERENCE_TOKENS", BATCH.seq_len)
     (loss,) = cases_of(tiny_config("model.pattern=-", "model.streams.kind=none").model, BATCH)
