@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hydralm.cuda_graphs import Captured
 from hydralm.errors import UserError
 from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
 from hydralm.model.expert_bank import ExpertBank
@@ -46,7 +47,7 @@ class Decoder:
         self._position = torch.zeros(1, dtype=torch.int64, device=model.device)
         self._tokens = self._position.new_zeros(len(prompts), 1)
         self._compile = compile
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: Captured[None] | None = None
         self.logits = torch.empty(
             len(prompts), model.config.vocab_size, dtype=model.dtype, device=model.device
         )
@@ -64,7 +65,7 @@ class Decoder:
                 if self.steps_done == 0:
                     self._fill()
                 elif self._tokens.is_cuda:
-                    self._graph = _run_and_capture(self._advance)
+                    self._graph = Captured(self._advance)
                 else:
                     self._advance()
         self.steps_done += 1
@@ -143,14 +144,3 @@ def _step_head(head: nn.Module, streams: Tensor) -> Tensor:
 def _compiled_steps() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
     return compiled(_step_layer), compiled(_step_head)
-
-
-def _run_and_capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    """The real run builds the kernels and the libraries' workspaces. Capturing runs nothing."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        step()
-    return graph

@@ -7,19 +7,18 @@ from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
 from hydralm.data import Batch
 from hydralm.model.expert_bank import ExpertBank
-from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.router import Router
 from hydralm.model.stack import HydraLM, derived_seed
-from hydralm.model.streams import stream_health
 from hydralm.parallel.layout import Layout
 from hydralm.parallel.sharding import Weights, materialise
 from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.source import MODEL_PREFIX
 from hydralm.training.clock import Clock
+from hydralm.training.health import Health
 from hydralm.training.optimizer import Optimizer
-from hydralm.training.passes import Accumulator, micro_batches
+from hydralm.training.passes import Accumulator, Replayer, micro_batches
 
 
 class Trainer:
@@ -29,7 +28,9 @@ class Trainer:
         self.world = world
         self.steps_done = 0
         self.optimizer = Optimizer(model, config.optim, plan, world)
-        self.accumulator = Accumulator(model, world, config.compile.cuda_graphs)
+        self._replayer = Replayer(world, config.compile.cuda_graphs)
+        self.accumulator = Accumulator(model, world, self._replayer)
+        self._health = Health(model, self._replayer)
         self.clock = Clock(model.device)
         self._seed = config.seed
         self._routers = model.modules_of(Router)
@@ -62,20 +63,7 @@ class Trainer:
         return {**values, "lr": self.optimizer.lr}
 
     def health(self, batch: Batch) -> dict[str, Tensor]:
-        """Whether the streams do anything, and what quantising costs. It takes one forward pass."""
-        values: dict[str, Tensor] = {}
-        if self.model.config.streams.kind != "none":
-            part = micro_batches(batch, self.plan.micro_batch_size, self.model.device)[0]
-            with forward_only():
-                trunk = self.model.trunk(part.tokens, part.doc_ids)
-            health = stream_health(trunk.streams.detach(), trunk.maps)
-            values |= {"streams/gain": health.gain, "streams/similarity": health.similarity}
-        if errors := [
-            bank.quantisation_error() for bank in self._banks if bank.quantised and not bank.frozen
-        ]:
-            error, clipped = (torch.stack(column).mean() for column in zip(*errors, strict=True))
-            values |= {"mxfp4/error": error, "mxfp4/clipped": clipped}
-        return values
+        return self._health.read(micro_batches(batch, self.plan.micro_batch_size, self.model.device)[0])
 
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint holds. The schedule, random state and data position follow from its step."""
@@ -93,7 +81,7 @@ class Trainer:
         for bank in self._banks:
             bank.repack(quantise=self.steps_done >= begins)
         if self.steps_done == begins:
-            self.accumulator.forget_graphs()  # they read the buffers of the phase before
+            self._replayer.forget()  # its graphs read the buffers of the phase before
 
 
 def build_trainer(

@@ -11,7 +11,7 @@ from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World
-from hydralm.training.passes import Accumulator, micro_batches
+from hydralm.training.passes import Accumulator, Replayer, micro_batches
 
 ROWS, SEQ_LEN = 4, 4096
 CHECKED_TOKENS = 256  # the fallbacks are too slow and too large for the whole micro-batch
@@ -38,7 +38,8 @@ def step(*overrides: str) -> Workload:
     tokens, targets = torch.randint(config.model.vocab_size, (2, plan.batch_size, plan.seq_len))
     batch = Batch(tokens, targets, torch.zeros_like(tokens, dtype=torch.int32), 0)
     parts = micro_batches(batch, plan.micro_batch_size, device)
-    accumulator = Accumulator(model, World(device), cuda_graphs=False)  # the harness captures it
+    world = World(device)
+    accumulator = Accumulator(model, world, Replayer(world, cuda_graphs=False))  # the harness captures it
 
     @torch.no_grad()
     def check() -> None:

@@ -9,9 +9,10 @@ from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.regions import compile_model
 from hydralm.model.router import Router
 from hydralm.parallel.world import World
+from hydralm.training.health import Health
 from hydralm.training.metrics import MetricsLog, Throughput
 from hydralm.training.muon import orthogonalise
-from hydralm.training.passes import micro_batches
+from hydralm.training.passes import Replayer, micro_batches
 from hydralm.training.trainer import Trainer
 from tests.support.models import build, random_batch, tiny_config
 from tests.support.numerics import DEVICE, assert_close, relative_error
@@ -164,3 +165,18 @@ def test_graphed_steps_match_eager_ones_and_never_wait_for_the_gpu(optim, tmp_pa
         assert record["loss"] == pytest.approx(expected["loss"].item(), rel=2e-3)
         assert record["grad_norm"] == pytest.approx(expected["grad_norm"].item(), rel=3e-2)
     assert len(records) == 6
+
+
+@pytest.mark.gpu
+def test_replayed_health_readings_follow_the_batch_the_weights_and_the_start_of_quantising():
+    overrides = ["model.pattern=RE", "model.streams.kind=dynamic", "model.moe.quantise_from_step=3"]
+    trainer = make_trainer(*overrides, "optim.warmup_steps=0", dtype=torch.bfloat16)
+    direct = Health(trainer.model, Replayer(trainer.world, cuda_graphs=False))
+    replayed, expected = [], []
+    for step in range(1, 7):
+        trainer.step(host_batch(step))
+        replayed.append(trainer.health(host_batch(step)))
+        expected.append(direct.read(micro_batches(host_batch(step), 5, DEVICE)[0]))
+    torch.testing.assert_close(replayed, expected, rtol=1e-6, atol=0)
+    assert ["mxfp4/error" in reading for reading in replayed] == [False] * 2 + [True] * 4
+    assert len({reading["streams/similarity"].item() for reading in replayed}) == 6
