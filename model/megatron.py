@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hydralm.model.documents import ids_from_cu_seqlens
+from hydralm.kernels.documents import ids_from_cu_seqlens
 from hydralm.model.router import Routing
 from hydralm.model.streams import Junction
 

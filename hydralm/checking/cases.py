@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hydralm import ops
 from hydralm.kernels.attention import document_attention, masked_attention
+from hydralm.kernels.documents import document_starts
 from hydralm.model.config import ModelConfig
-from hydralm.model.documents import document_starts
 from hydralm.model.mixers.mamba3 import Mamba3
 from hydralm.model.registry import MIXERS
 
@@ -188,7 +188,7 @@ def _attention(config: ModelConfig, batch: MicroBatch) -> Iterator[Case]:
             raise ops.BackendError(f"needs a CUDA GPU, and the device is {q.device.type}")
         return document_attention(q, k, v, t["starts"])
 
-    rows["starts"] = document_starts(batch.doc_ids())
+    rows["starts"] = document_starts(batch.doc_ids(), rows["q"])
     d_output = batch.noise(layer.heads, layer.head_dim).transpose(1, 2)
     yield Case("attention", ("flex",), run, rows, d_output=d_output)
 

@@ -1,10 +1,10 @@
 """The Mamba-3 op: checks, the choice of backend, and the decoding state around the scan."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice, choose
+from hydralm.kernels.documents import document_starts
 from hydralm.kernels.mamba3 import gpu, plan, reference
 from hydralm.kernels.mamba3.operands import Mamba3Inputs, Mamba3State, Mamba3Weights, check_operands
 
@@ -41,20 +41,12 @@ def mamba3(
     if state is not None and v.shape[1] == 1 and not torch.is_grad_enabled():
         return step(inputs, weights, pairing, state)
 
-    starts = _document_starts(doc_ids, v)
+    starts = document_starts(doc_ids, v)
     if state is None:
         return scan(inputs, weights, pairing, starts, None)[0], None
     y, carry = scan(inputs, weights, pairing, starts, _carry_of(state, inputs, weights, pairing))
     assert carry is not None
     return y, _state_of(carry, state, inputs, weights, pairing, starts)
-
-
-def _document_starts(doc_ids: Tensor | None, v: Tensor) -> Tensor:
-    """The first token of each token's document. An id may come back later in a row, for a new one."""
-    if doc_ids is None:
-        return v.new_zeros(v.shape[:2], dtype=torch.int32)
-    numbers = F.pad(doc_ids[:, 1:] != doc_ids[:, :-1], (1, 0)).cumsum(1).contiguous()
-    return torch.searchsorted(numbers, numbers, out_int32=True)
 
 
 def _carry_of(state: Mamba3State, x: Mamba3Inputs, weights: Mamba3Weights, pairing: str) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hydralm.kernels.attention import document_attention, masked_attention
-from hydralm.model.documents import document_starts
+from hydralm.kernels.documents import document_starts
 from hydralm.model.linear import Linear
 from hydralm.model.settings import require, require_positive
 
@@ -69,7 +69,7 @@ class Attention(nn.Module):
         heads = self.qkv_proj(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
         q, k, v = heads.split(self.head_counts, dim=1)
         slots = torch.arange(x.shape[1], device=x.device)
-        starts = x.new_zeros(x.shape[:2], dtype=torch.int32) if doc_ids is None else document_starts(doc_ids)
+        starts = document_starts(doc_ids, x)
         if state is not None:
             slots = slots + state.filled
             starts = torch.where(starts == 0, state.start[:, None], starts + state.filled)

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 
 from hydralm.kernels.attention import document_attention
 from hydralm.kernels.attention.op import BLOCK, block_mask
-from hydralm.model.documents import document_starts
+from hydralm.kernels.documents import document_starts
 from tests.support.numerics import DEVICE, assert_close
 
 
 def starts_of(lengths):
     doc_ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[None]
-    return document_starts(doc_ids.int().to(DEVICE))
+    return document_starts(doc_ids.int().to(DEVICE), doc_ids)
 
 
 def listed(counts, indices):

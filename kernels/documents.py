@@ -1,16 +1,21 @@
 """Packed documents, described by int32 ids of shape [batch, seq]."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 __all__ = ["document_starts", "ids_from_cu_seqlens"]
 
 
-def document_starts(doc_ids: Tensor) -> Tensor:
-    """For each token, the position in its row of its document's first token."""
-    positions = torch.arange(doc_ids.shape[1], device=doc_ids.device, dtype=torch.int32)
-    opens = doc_ids != doc_ids.roll(1, dims=1)
-    return torch.where(opens, positions, 0).cummax(dim=1).values
+def document_starts(doc_ids: Tensor | None, like: Tensor) -> Tensor:
+    """For each token of `like` [batch, seq, ...], the position in its row of its document's first token.
+
+    An id may come back later in a row, for a new document. Without ids, each row is one.
+    """
+    if doc_ids is None:
+        return like.new_zeros(like.shape[:2], dtype=torch.int32)
+    numbers = F.pad(doc_ids[:, 1:] != doc_ids[:, :-1], (1, 0)).cumsum(1).contiguous()
+    return torch.searchsorted(numbers, numbers, out_int32=True)
 
 
 def ids_from_cu_seqlens(cu_seqlens: Tensor, batch_size: int, seq_len: int) -> Tensor:
