@@ -16,6 +16,7 @@ from hydralm.experiments.report.caveats import caveats
 from hydralm.experiments.report.comparison import compare
 from hydralm.experiments.report.intervals import difference
 from hydralm.experiments.report.naming import names
+from hydralm.experiments.report.plots import seconds_by_step
 from hydralm.experiments.report.runs import read_runs
 from hydralm.experiments.report.tables import tables
 from tests.experiments.support import hydralm, read_csv, write_job
@@ -212,6 +213,14 @@ def test_the_page_stands_alone_and_hostile_names_stay_text():
     unescaped = re.sub(r"\\.", "", (out / "report.md").read_text().partition("## Plots")[0])
     assert not re.search(r"<|\[|\$", unescaped)
     assert len({line.count("|") for line in unescaped.split("\n\n## ")[1].splitlines() if "|" in line}) == 1
+
+
+def test_loss_against_time_does_not_charge_an_arm_for_compiling():
+    cold, _ = write_arm({}, 2.0, 2.1)
+    cold.metrics.write_text(cold.metrics.read_text().replace('"step_time": 0.5', '"step_time": 90', 1))
+    (arm,) = compare(read_runs(SWEEP)).arms
+    assert arm.values("first_step_time") == {0: 90, 1: 0.5}
+    assert seconds_by_step(arm).tolist() == [0.5, 1, 1.5, 2, 2.5]
 
 
 def test_a_sweep_in_which_everything_failed_still_gets_a_page():

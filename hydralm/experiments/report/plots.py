@@ -82,7 +82,7 @@ class _Painter:
             yield Plot("accuracy", caption, self.accuracy())
         caption = "Smoothed training loss, with its range over seeds. Dots are validation loss."
         yield Plot("loss_by_tokens", caption, self.loss(by_time=False))
-        caption = "The same against the time spent in training steps, compiling included."
+        caption = "The same against time, at the pace of each arm's median step. Compiling is left out."
         yield Plot("loss_by_time", caption, self.loss(by_time=True))
         measured = [m for m in (SPEED, MFU, MEMORY) if any(arm.values(m.key) for arm in self.arms)]
         yield Plot(
@@ -126,7 +126,7 @@ class _Painter:
         ceiling = 0.0
         for arm in self.arms:
             loss, validation = _by_seed(arm, "loss"), _by_seed(arm, "val_loss").mean(0)
-            x = _by_seed(arm, "step_time").cumsum(1).mean(0) if by_time else _by_seed(arm, "tokens").mean(0)
+            x = seconds_by_step(arm) if by_time else _by_seed(arm, "tokens").mean(0)
             smooth = _binned(loss)
             self._band(axes, arm, _binned(x), smooth)
             axes.plot(x, validation, "o", color=self.pens[arm.name]["color"], markersize=4)
@@ -205,6 +205,12 @@ def _log_ticks(axes: Axes, ticks: Sequence[float]) -> None:
 
 def _wrapped(name: str, width: int) -> str:
     return textwrap.fill(name, width, break_on_hyphens=False)
+
+
+def seconds_by_step(arm: Arm) -> np.ndarray:
+    """Not the steps' sum, which would charge an arm for being the one that found the caches cold."""
+    times = _by_seed(arm, "step_time")
+    return np.median(times, axis=1).mean() * np.arange(1, times.shape[1] + 1)
 
 
 def _by_seed(arm: Arm, curve: str) -> np.ndarray:
