@@ -26,6 +26,7 @@ class TrainConfig:
     recompute: list[str] = field(default_factory=list)  # regions to run again in the backward pass
     max_skipped_steps: int = 5  # this many non-finite steps in a row stop the run
     memory_cap_gib: float | None = None  # the most GPU memory that PyTorch may take
+    take_turns: bool = False  # after the first step, wait for the other runs on this device that set it
 
     def check(self) -> None:
         numbers = ("steps", "tokens", "seq_len", "batch_size", "max_skipped_steps", "memory_cap_gib")

@@ -16,8 +16,15 @@ from hydralm.runs.folder import RunFolder
 FORMAT_VERSION = 1
 JOB_FILE = "job.json"
 MAX_LABEL = 80
-# These say where things are kept, and so do not make one job differ from another.
-BOOKKEEPING = ("run_dir", "data.cache_dir", "logger.project", "logger.entity", "logger.group")
+# These say where things are kept or when they run, and so do not make one job differ from another.
+BOOKKEEPING = (
+    "run_dir",
+    "data.cache_dir",
+    "logger.project",
+    "logger.entity",
+    "logger.group",
+    "train.take_turns",
+)
 
 
 def digest(value: object) -> str:

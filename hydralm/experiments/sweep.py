@@ -21,8 +21,8 @@ from hydralm.experiments.jobs import BOOKKEEPING, Job, digest, jobs_in
 from hydralm.experiments.worker import Order, run_apart
 from hydralm.model.settings import SettingError
 
-# More seeds or a wider grid of learning rates add to a sweep, and do not start another.
-EXTENDING = ("seed", "optim.lr")
+# More seeds, a wider grid of learning rates or more processes add to a sweep, and do not start another.
+EXTENDING = ("seed", "optim.lr", "train.take_turns")
 
 
 def sweep_dir(run_dir: object, experiment: str | None, overrides: ListConfig) -> str:

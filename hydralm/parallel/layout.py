@@ -34,5 +34,6 @@ def plan_layout(config: RunConfig, ranks: int) -> Layout:
     if ranks > 1:
         fix = "cannot hold the communication between layers; use compile=regional"
         require(config.compile.mode != "full", "compile", "full", fix)
+        require(not config.train.take_turns, "train.take_turns", True, "is for runs of one rank")
     # Masters are split as far as whole experts allow, and replicated beyond that.
     return Layout(ranks, shard, ep, math.gcd(max(1, shard // ep), experts // ep, ranks // ep))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import NoReturn
 
 from hydralm.console import console, track
@@ -18,6 +19,7 @@ from hydralm.training.profiling import Profiler
 from hydralm.training.setup import Setup
 from hydralm.training.signals import StopRequest
 from hydralm.training.trainer import Trainer
+from hydralm.training.turns import turn_on
 from hydralm.training.validation import validate
 
 
@@ -28,7 +30,11 @@ def run_steps(
     config, plan, clock, world = setup.config, setup.plan, trainer.clock, trainer.world
     steps = range(trainer.steps_done + 1, plan.steps + 1)
     skips = SkipCounter()
-    with track("training", plan.steps, trainer.steps_done) as advance, Profiler(setup, trainer) as profiler:
+    with (
+        track("training", plan.steps, trainer.steps_done) as advance,
+        Profiler(setup, trainer) as profiler,
+        ExitStack() as turn,
+    ):
         log.listeners += [skips, lambda record: advance(1, step_status(record, plan.steps))]
         clock.restart()
         for step, batch in prefetched(setup.train_samples, steps, plan.batch_size, world):
@@ -59,6 +65,9 @@ def run_steps(
             profiler.after_step(batch)
             if stopping:
                 return
+            if config.train.take_turns and step == steps.start and not last:  # compiling is over
+                turn.enter_context(turn_on(world.device, stop))
+                clock.lap("time/waiting")
 
 
 def due(step: int, every: int) -> bool:

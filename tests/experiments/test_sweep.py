@@ -89,6 +89,13 @@ def test_the_same_command_finds_its_folder_and_another_gets_its_own(ordered):
     assert ordered[0].config.logger.group == first.name
 
 
+def test_taking_turns_starts_neither_another_sweep_nor_another_job(ordered):
+    for overrides in (["seed=0"], ["seed=0,1", "train.take_turns=true"]):
+        hydralm("train", "-m", *TINY_TASK, *overrides)
+    assert [order.config.seed for order in ordered] == [0, 1]
+    assert len({Path(order.config.run_dir).parent for order in ordered}) == 1
+
+
 def test_a_job_that_another_process_holds_is_left_to_it(ordered, capsys):
     sweep("seed=0")
     (job,) = jobs_in(SWEEP)

@@ -1,0 +1,39 @@
+"""Runs that share a device can start side by side, and still be timed alone."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from hydralm.console import console
+from hydralm.training.signals import StopRequest
+
+# How long a waiting run may take to notice a signal.
+PATIENCE_SECONDS = 0.5
+
+
+@contextmanager
+def turn_on(device: torch.device, stop: StopRequest) -> Iterator[None]:
+    """Wait until no other run has its turn there, or for a signal. A run that is killed loses its turn."""
+    lock = FileLock(lock_file(device), timeout=PATIENCE_SECONDS)
+    announced = False
+    while not lock.is_locked and stop.signal is None:
+        with suppress(Timeout):
+            lock.acquire()
+        if not (lock.is_locked or announced):
+            console.print("Waiting for another run to finish its turn on this device.")
+            announced = True
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def lock_file(device: torch.device) -> Path:
+    # A GPU's index depends on CUDA_VISIBLE_DEVICES, and its UUID does not.
+    name = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else device.type
+    return Path(tempfile.gettempdir(), f"hydralm-turn-{os.getuid()}-{name}.lock")
