@@ -100,7 +100,7 @@ class ExpertBank(nn.Module):
             setattr(self, f"{name}_bf16", cast)
             if self.quantised and not self.frozen:
                 self._quantise(master, self._packed(name))
-        if self.quantised and (self._prepacked or self._needs_fragments(torch.bfloat16, None)):
+        if self.quantised and (self.prepacked or self._needs_fragments(torch.bfloat16, None)):
             self._prepack()
 
     def forward(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class ExpertBank(nn.Module):
 
         `forward` does so by itself, but compiled code would then compile again on its second call.
         """
-        if not self._prepacked and self._needs_fragments(dtype, slots):
+        if not self.prepacked and self._needs_fragments(dtype, slots):
             self._prepack()
 
     def operands(self, dtype: torch.dtype) -> list[ExpertWeights]:
@@ -146,6 +146,10 @@ class ExpertBank(nn.Module):
             clipped += mxfp4.clipped(master, packed.scales).sum()
         return QuantisationError((error / norm).sqrt(), clipped / self.weight_count)
 
+    @property
+    def prepacked(self) -> bool:
+        return self.down_proj_fragments is not None
+
     def extra_repr(self) -> str:
         experts, width, hidden = self.shapes["down_proj"]
         return f"{experts=}, {width=}, {hidden=}, weights={self.weights}"
@@ -153,10 +157,6 @@ class ExpertBank(nn.Module):
     @property
     def _device(self) -> torch.device:
         return getattr(self, "down_proj_blocks" if self.frozen else "down_proj").device
-
-    @property
-    def _prepacked(self) -> bool:
-        return self.down_proj_fragments is not None
 
     def _needs_fragments(self, dtype: torch.dtype, inference_slots: int | None) -> bool:
         return self._device.type == "cuda" and reads_fragments(

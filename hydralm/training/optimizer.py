@@ -1,6 +1,7 @@
 """The optimizer step: scaling, clipping, the schedule and the update, none of which waits for the GPU."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -38,23 +39,26 @@ class Optimizer:
         shares = [shard_count(parameter) / world.size for parameter in self._shards]
         self._norm_shares = torch.tensor(shares, device=world.device)
 
+        self._schedule = _schedule(config, plan)
+        self._lr = torch.zeros((), device=world.device)  # a number would be frozen into a CUDA graph
         matrices, undecayed = _matrices(model) if config.name == "muon" else set(), _undecayed(model)
-        self.parts: list[Any] = [
-            _adamw(self._groups(self._shards.keys() - matrices, undecayed), config, plan.lr)
-        ]
+        rest = self._groups(self._shards.keys() - matrices, undecayed, config.weight_decay)
+        self.parts: list[Any] = [_adamw(rest, config, world.device)]
         if matrices:
             wholes = {shard: parameter for parameter, shard in self._shards.items()}
-            self.parts.append(Muon(self._groups(matrices, undecayed), plan.lr, config.momentum, wholes))
-        self.schedules = [_schedule(part, config, plan) for part in self.parts]
+            groups = self._groups(matrices, undecayed, config.weight_decay)
+            self.parts.append(Muon(groups, plan.lr, config.momentum, wholes))
 
-    @property
-    def lr(self) -> float:
-        return self.parts[0].param_groups[0]["lr"]
+    def schedule(self, step: int) -> float:
+        """Set the learning rate for this step, and return it."""
+        self._schedule.step(step - self._schedule.num_steps)
+        self._lr.fill_(lr := self._schedule.get_lr({}))
+        return lr
 
     def zero_grad(self) -> None:
         torch._foreach_zero_(self._grads)
 
-    def step(self, step: int, loss: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, loss: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Apply gradients that were summed over `tokens`, unless they or the loss are not finite.
 
         Returns the norm of their mean before clipping, and whether the update was made.
@@ -63,8 +67,7 @@ class Optimizer:
         norm = self._world.sum_((squares * self._norm_shares).sum()).sqrt() / tokens
         healthy = (norm + loss).isfinite()
         clipping = (norm / self.clip_norm).clamp(min=1.0) if self.clip_norm else torch.ones_like(norm)
-        for part, schedule in zip(self.parts, self.schedules, strict=True):
-            schedule.step(step - schedule.num_steps)
+        for part in self.parts:
             # The protocol of torch.amp.GradScaler: the update's own kernel does the division and the skip.
             part.grad_scale, part.found_inf = clipping * tokens, (~healthy).float()
             part.step()
@@ -79,12 +82,15 @@ class Optimizer:
             for key, tensor in part.state.get(self._shards[parameter], {}).items()
         }
 
-    def _groups(self, chosen: set[Tensor], undecayed: set[Tensor]) -> list[dict[str, Any]]:
+    def _groups(self, chosen: set[Tensor], undecayed: set[Tensor], decay: float) -> list[dict[str, Any]]:
         groups: dict[bool, list[Tensor]] = {}
         for parameter, shard in self._shards.items():
             if parameter in chosen:
                 groups.setdefault(parameter not in undecayed, []).append(shard)
-        return [{"params": shards, "wd_mult": float(decays)} for decays, shards in groups.items()]
+        return [
+            {"params": shards, "lr": self._lr, "weight_decay": decay * decays}
+            for decays, shards in groups.items()
+        ]
 
 
 def _matrices(model: HydraLM) -> set[Tensor]:
@@ -102,8 +108,9 @@ def _undecayed(model: HydraLM) -> set[Tensor]:
     return named | {parameter for parameter in model.parameters() if parameter.dim() < 2}
 
 
-def _adamw(groups: Iterable[dict[str, Any]], config: OptimConfig, lr: float) -> torch.optim.AdamW:
-    adamw = torch.optim.AdamW(groups, lr, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
+def _adamw(groups: Iterable[dict[str, Any]], config: OptimConfig, device: torch.device) -> torch.optim.AdamW:
+    betas, on_gpu = (config.beta1, config.beta2), device.type == "cuda"
+    adamw = torch.optim.AdamW(groups, betas=betas, eps=config.eps, fused=True, capturable=on_gpu)
     # Made now and not at the first step, so that a checkpoint has somewhere to load.
     for group in adamw.param_groups:
         for parameter in group["params"]:
@@ -115,9 +122,10 @@ def _adamw(groups: Iterable[dict[str, Any]], config: OptimConfig, lr: float) -> 
     return adamw
 
 
-def _schedule(optimizer: torch.optim.Optimizer, config: OptimConfig, plan: Plan) -> OptimizerParamScheduler:
+def _schedule(config: OptimConfig, plan: Plan) -> OptimizerParamScheduler:
+    """It gets no real optimizer, whose learning rate it would replace with a number."""
     return OptimizerParamScheduler(
-        optimizer,
+        SimpleNamespace(param_groups=[]),
         init_lr=0.0,
         max_lr=plan.lr,
         min_lr=plan.lr * config.final_lr_fraction,

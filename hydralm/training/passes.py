@@ -1,17 +1,16 @@
-"""Forward and backward passes over micro-batches, replayed as CUDA graphs where that is possible."""
+"""Forward and backward passes over micro-batches."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hydralm.cuda_graphs import Captured, Result
 from hydralm.data import IGNORE_INDEX, Batch
 from hydralm.model.router import Router
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.sharding import micro_batch_of
 from hydralm.parallel.world import World
+from hydralm.training.replayer import Replayer, Values
 
 
 class MicroBatch(NamedTuple):
@@ -26,34 +25,6 @@ def micro_batches(batch: Batch, size: int, device: torch.device) -> list[MicroBa
     if device.type == "cuda":
         tensors = tuple(t.pin_memory().to(device, non_blocking=True) for t in tensors)  # type: ignore[assignment]
     return [MicroBatch(*parts) for parts in zip(*(tensor.split(size) for tensor in tensors), strict=True)]
-
-
-class Replayer:
-    """Runs functions of a micro-batch. On one GPU, each becomes a CUDA graph for each shape that it gets."""
-
-    def __init__(self, world: World, cuda_graphs: bool) -> None:
-        # FSDP's hooks and the experts' dispatch run on the host, which a replay would leave out.
-        capturable = cuda_graphs and world.device.type == "cuda" and not world.distributed
-        self._stream = torch.cuda.Stream() if capturable else None
-        self.forget()
-
-    def forget(self) -> None:
-        self._graphs: dict[tuple[object, torch.Size], tuple[Captured[Any], MicroBatch]] = {}
-        self._pool = torch.cuda.graph_pool_handle() if self._stream else None
-
-    def run(self, function: Callable[[MicroBatch], Result], part: MicroBatch) -> Result:
-        """The graphs share their memory, so a result lasts only until the next call."""
-        if self._stream is None:
-            return function(part)
-        if (key := (function, part.tokens.shape)) not in self._graphs:
-            inputs = MicroBatch(*(tensor.clone() for tensor in part))
-            graph = Captured(lambda: function(inputs), self._stream, self._pool)
-            self._graphs[key] = graph, inputs
-            return graph.first
-        graph, inputs = self._graphs[key]
-        for slot, tensor in zip(inputs, part, strict=True):
-            slot.copy_(tensor)
-        return graph.replay()
 
 
 class Accumulator:
@@ -72,13 +43,13 @@ class Accumulator:
         self._totals.zero_()
         for part in parts:
             with micro_batch_of(self.model, last=part is parts[-1]):
-                self._replayer.run(self._pass, part)
+                self._replayer.run(self._pass, *part)
         self._world.sum_(self._totals)
 
-    def _pass(self, part: MicroBatch) -> None:
-        loss, routing = self.model.loss(*part)
+    def _pass(self, tokens: Tensor, targets: Tensor, doc_ids: Tensor) -> Values:
+        loss, routing = self.model.loss(tokens, targets, doc_ids)
         self.loss += loss.detach()
-        self.tokens += (part.targets != IGNORE_INDEX).sum()
+        self.tokens += (targets != IGNORE_INDEX).sum()
         if routing:
             aux_loss, load, entropy = (torch.stack(values) for values in zip(*routing, strict=True))
             loss = loss + aux_loss.sum()
@@ -86,3 +57,4 @@ class Accumulator:
             self.load += load.detach()
             self.entropy += entropy.detach().mean()
         loss.backward()
+        return {}

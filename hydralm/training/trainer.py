@@ -18,7 +18,8 @@ from hydralm.runs.source import MODEL_PREFIX
 from hydralm.training.clock import Clock
 from hydralm.training.health import Health
 from hydralm.training.optimizer import Optimizer
-from hydralm.training.passes import Accumulator, Replayer, micro_batches
+from hydralm.training.passes import Accumulator, micro_batches
+from hydralm.training.replayer import Replayer, Values
 
 
 class Trainer:
@@ -36,33 +37,25 @@ class Trainer:
         self._routers = model.modules_of(Router)
         self._banks = model.modules_of(ExpertBank)
         self._refresh_experts()
+        self._buffers = self._expert_buffers()
 
     def step(self, batch: Batch) -> dict[str, Tensor | float]:
         """Train on this rank's share of a batch. The tensors that come back may still be on their way."""
         self.steps_done += 1
-        # No layer of ours draws random numbers, but one that does repeats them after a resume.
-        torch.manual_seed(derived_seed(self._seed, f"step {self.steps_done} on rank {self.world.rank}"))
-        totals = self.accumulator
+        self._seed_the_step()
         self.optimizer.zero_grad()
-        totals.run(micro_batches(batch, self.plan.micro_batch_size, self.model.device))
+        self.accumulator.run(micro_batches(batch, self.plan.micro_batch_size, self.model.device))
         self.clock.lap("time/passes")
 
-        tokens = totals.tokens.clamp(min=1)
-        grad_norm, healthy = self.optimizer.step(self.steps_done, totals.loss, tokens)
-        for router, load in zip(self._routers, totals.load * healthy, strict=True):
-            router.rebalance(load)
-        self._refresh_experts()
+        if (buffers := self._expert_buffers()) != self._buffers:
+            self._replayer.forget()  # its graphs read and refresh other ones
+            self._buffers = buffers
+        lr = self.optimizer.schedule(self.steps_done)
+        values = self._replayer.run(self._update)
         self.clock.lap("time/optimizer")
+        return {**values, "lr": lr}
 
-        values = {"loss": totals.loss / tokens, "grad_norm": grad_norm, "skipped": ~healthy}
-        if self._routers:
-            values["moe/aux_loss"] = totals.aux_loss / tokens
-            values["moe/max_load"] = totals.load.max() / totals.load.mean()
-            values["moe/idle_experts"] = (totals.load == 0).float().mean()
-            values["moe/router_entropy"] = totals.entropy / self.plan.tokens_per_step
-        return {**values, "lr": self.optimizer.lr}
-
-    def health(self, batch: Batch) -> dict[str, Tensor]:
+    def health(self, batch: Batch) -> Values:
         return self._health.read(micro_batches(batch, self.plan.micro_batch_size, self.model.device)[0])
 
     def state(self) -> dict[str, Tensor]:
@@ -76,12 +69,41 @@ class Trainer:
         self.steps_done = checkpoint.step
         self._refresh_experts()
 
+    def _seed_the_step(self) -> None:
+        """No layer of ours draws random numbers, but one that does repeats them after a resume."""
+        seed = derived_seed(self._seed, f"step {self.steps_done} on rank {self.world.rank}")
+        # torch.manual_seed takes a millisecond: it formats a traceback for each kind of device not in use.
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _update(self) -> Values:
+        totals = self.accumulator
+        tokens = totals.tokens.clamp(min=1)
+        grad_norm, healthy = self.optimizer.step(totals.loss, tokens)
+        for router, load in zip(self._routers, totals.load * healthy, strict=True):
+            router.rebalance(load)
+        self._refresh_experts()
+
+        values = {"loss": totals.loss / tokens, "grad_norm": grad_norm, "skipped": ~healthy}
+        if self._routers:
+            values["moe/aux_loss"] = totals.aux_loss / tokens
+            values["moe/max_load"] = totals.load.max() / totals.load.mean()
+            values["moe/idle_experts"] = (totals.load == 0).float().mean()
+            values["moe/router_entropy"] = totals.entropy / self.plan.tokens_per_step
+        return values
+
+    @property
+    def _quantising(self) -> bool:
+        return self.steps_done >= self.model.config.moe.quantise_from_step
+
+    def _expert_buffers(self) -> list[bool]:
+        """Which copies the next update refreshes. Inference between steps may have added a prepacked one."""
+        return [self._quantising, *(bank.prepacked for bank in self._banks)]
+
     def _refresh_experts(self) -> None:
-        begins = self.model.config.moe.quantise_from_step
         for bank in self._banks:
-            bank.repack(quantise=self.steps_done >= begins)
-        if self.steps_done == begins:
-            self._replayer.forget()  # its graphs read the buffers of the phase before
+            bank.repack(self._quantising)
 
 
 def build_trainer(

@@ -11,7 +11,8 @@ from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World
-from hydralm.training.passes import Accumulator, Replayer, micro_batches
+from hydralm.training.passes import Accumulator, micro_batches
+from hydralm.training.replayer import Replayer
 
 ROWS, SEQ_LEN = 4, 4096
 CHECKED_TOKENS = 256  # the fallbacks are too slow and too large for the whole micro-batch

@@ -12,7 +12,8 @@ from hydralm.parallel.world import World
 from hydralm.training.health import Health
 from hydralm.training.metrics import MetricsLog, Throughput
 from hydralm.training.muon import orthogonalise
-from hydralm.training.passes import Replayer, micro_batches
+from hydralm.training.passes import micro_batches
+from hydralm.training.replayer import Replayer
 from hydralm.training.trainer import Trainer
 from tests.support.models import build, random_batch, tiny_config
 from tests.support.numerics import DEVICE, assert_close, relative_error
@@ -121,10 +122,9 @@ def test_a_non_finite_gradient_changes_nothing(optim):
 )
 def test_schedules(schedule, expected):
     optimizer = make_trainer("model.pattern=-", "optim.lr=1", f"optim.schedule={schedule}").optimizer
-    one = torch.ones((), device=DEVICE)
     for step, lr in expected.items():
-        optimizer.step(step, one, one)
-        assert optimizer.lr == pytest.approx(lr)
+        assert optimizer.schedule(step) == pytest.approx(lr)
+        assert [group["lr"].item() for group in optimizer.parts[0].param_groups] == [pytest.approx(lr)] * 2
 
 
 def test_router_biases_move_once_a_step_whatever_the_micro_batches():
@@ -132,6 +132,17 @@ def test_router_biases_move_once_a_step_whatever_the_micro_batches():
     trainer.step(host_batch())
     for router in trainer.model.modules_of(Router):
         assert router.bias.abs().max().item() == pytest.approx(1e-3)
+
+
+def test_a_step_seeds_the_devices_generator_by_its_number():
+    def draws(seed):
+        trainer = make_trainer("model.pattern=-", "compile.cuda_graphs=false", f"seed={seed}")
+        for _ in range(2):
+            trainer.step(host_batch())
+            yield torch.rand((), device=DEVICE).item()
+
+    assert list(draws(0)) == list(draws(0))
+    assert len({*draws(0), *draws(1)}) == 4
 
 
 def test_quantisation_begins_at_its_step():
@@ -165,6 +176,43 @@ def test_graphed_steps_match_eager_ones_and_never_wait_for_the_gpu(optim, tmp_pa
         assert record["loss"] == pytest.approx(expected["loss"].item(), rel=2e-3)
         assert record["grad_norm"] == pytest.approx(expected["grad_norm"].item(), rel=3e-2)
     assert len(records) == 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "setting", ["optim=adamw", "optim=muon", "kernels.experts=torch", "model.moe.quantise_from_step=3"]
+)
+def test_replayed_updates_follow_the_schedule_and_refresh_the_experts(setting):
+    overrides = ["model.pattern=E-", "model.streams.kind=none", setting]
+    graphed = make_trainer(*overrides, dtype=torch.bfloat16)
+    eager = make_trainer(*overrides, "compile.cuda_graphs=false", dtype=torch.bfloat16)
+    before = snapshot(eager)
+    for step in range(6):
+        graphed.step(host_batch(step))
+        eager.step(host_batch(step))
+    for name, expected in eager.state().items():
+        assert_close(graphed.state()[name] - before[name], expected - before[name], 2e-2, name)
+
+
+@pytest.mark.gpu
+def test_replayed_updates_refresh_a_copy_that_inference_made_between_steps():
+    trainer = make_trainer(
+        "model.pattern=E",
+        "model.streams.kind=none",
+        "model.width=128",
+        "model.moe.width=128",
+        dtype=torch.bfloat16,
+    )
+    (bank,) = trainer.model.modules_of(ExpertBank)
+    trainer.step(host_batch())
+    assert not bank.prepacked
+    bank.prepare_inference(torch.bfloat16, slots=1)
+    stale = bank.down_proj_fragments.clone()
+    for step in range(3):
+        trainer.step(host_batch(step))
+    replayed = bank.down_proj_fragments.clone()
+    bank.repack()
+    assert torch.equal(replayed, bank.down_proj_fragments) and not torch.equal(replayed, stale)
 
 
 @pytest.mark.gpu
