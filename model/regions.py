@@ -43,6 +43,8 @@ def compile_model(
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False, backend=backend)
     if mode == "full":
+        if torch.__version__ < "2.13":
+            declare_custom_ops()
         model.loss = compiled(model.loss)  # type: ignore[method-assign]
         return
     for name, members in find_regions(model).items():
@@ -58,6 +60,21 @@ def recompute_regions(model: HydraLM, names: Collection[str]) -> None:
             member.forward = functools.partial(  # type: ignore[method-assign]
                 checkpoint, member.forward, use_reentrant=False, preserve_rng_state=False
             )
+
+
+def declare_custom_ops() -> None:
+    """Tell Inductor to call our ops as they are, which it would otherwise decide on meeting each.
+
+    PyTorch 2.11 then describes all that the op's inputs were computed from, for a log line that it drops.
+    That takes a time exponential in the depth: no whole model would finish compiling.
+    """
+    from torch._inductor import lowering
+    from torch._library.utils import get_layout_constraint_tag
+
+    for name in torch.ops.hydralm:
+        if (op := getattr(torch.ops.hydralm, name).default) not in lowering.lowerings:
+            layout = lowering.tag_to_layout_constraint(get_layout_constraint_tag(op))
+            lowering.make_fallback(op, layout_constraint=layout)
 
 
 @functools.cache

@@ -6,7 +6,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from hydralm.model.forward_only import forward_only
 from hydralm.model.megatron import mixer_of
-from hydralm.model.regions import compile_model, compiled_graphs, find_regions, recompute_regions
+from hydralm.model.regions import (
+    compile_model,
+    compiled_graphs,
+    declare_custom_ops,
+    find_regions,
+    recompute_regions,
+)
 from hydralm.model.stack import HydraLM
 from tests.support.models import gradients, random_batch, tiny_config, tiny_model
 from tests.support.numerics import assert_close
@@ -74,6 +80,22 @@ def test_full_compilation_makes_one_graph():
     gradients(model, random_batch())
     assert compiled_graphs() - before == 1
     assert_same_gradients(model, tiny_model("model.pattern=E*", "model.streams.kind=none"), random_batch())
+
+
+def test_inductor_knows_our_ops_before_it_meets_them_and_keeps_their_operands_strides():
+    from torch._inductor import lowering
+
+    declare_custom_ops()
+    for op in (torch.ops.hydralm.head_cross_entropy, torch.ops.hydralm.mamba3_backward):
+        assert op.default in lowering.lowerings
+        assert lowering.maybe_layout_constraints(op.default) is lowering.constrain_to_fake_tensors
+
+
+@pytest.mark.gpu
+def test_full_compilation_finishes_for_a_deep_model():
+    model, eager = (tiny_model("model.pattern=------------R") for _ in range(2))
+    compile_model(model, "full")
+    assert_same_gradients(model, eager, random_batch(), 1e-3)
 
 
 @pytest.mark.parametrize("streams_too", [False, True])
