@@ -90,6 +90,8 @@ def finish_rows(
         logit = tl.sum(state * tl.load(weight + target * WIDTH + columns, columns < WIDTH, 0.0)) * LOG2_E
         tl.store(powers + target, tl.exp2(logit - shift) - total)
     factor = tl.where(target == IGNORED, 0.0, 1 / total)
-    tl.store(losses + row, tl.where(target == IGNORED, 0.0, (shift + tl.log2(total) - logit) / LOG2_E))
+    # `total` holds the target's logit as the matrix units rounded it, so a loss near 0 may come out below.
+    loss = (shift + tl.log2(total) - logit) / LOG2_E
+    tl.store(losses + row, tl.where((target == IGNORED) | (loss < 0), 0.0, loss))
     tl.store(factors + row, factor)
     tl.store(normalised + row * WIDTH + columns, state * factor, columns < WIDTH)

@@ -46,6 +46,12 @@ def test_logits_far_from_zero_neither_overflow_nor_vanish(offset):
     check(hidden, weight, targets, 2e-3)
 
 
+def test_a_certain_answer_never_has_a_negative_loss():
+    weight = torch.randn(12, 64, device=DEVICE)
+    for target in torch.arange(12, device=DEVICE).split(1):
+        assert 0 <= head_cross_entropy(weight[target], weight, target, "triton") < 1e-4
+
+
 def test_chunks_add_up(monkeypatch):
     monkeypatch.setattr(chunked, "LOGITS_PER_CHUNK", 1)
     check(*make_inputs(135, 8, 20), 1e-5)
