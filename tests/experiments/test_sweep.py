@@ -7,7 +7,6 @@ import pytest
 import torch
 from filelock import FileLock
 from hydra import compose, initialize_config_module
-from omegaconf import OmegaConf
 
 from hydralm import conf
 from hydralm.config.overrides import CONFIG_PACKAGE, flatten, from_hydra, parse_overrides
@@ -25,7 +24,7 @@ EXPERIMENTS = {
     "mixers": 4,
     "optimizer": 10,
     "recall": 9,
-    "state_tracking": 9,
+    "state_tracking": 12,
     "streams": 3,
     "vs_transformer": 4,
 }
@@ -41,16 +40,14 @@ def test_every_shipped_experiment_is_listed_here():
 
 @pytest.mark.parametrize(("experiment", "arms"), EXPERIMENTS.items())
 def test_an_experiment_pins_its_budget_and_sweeps_real_settings(experiment, arms):
-    params = OmegaConf.load(CONF / "experiment/shared/task.yaml").hydra.sweeper.params
-    params = OmegaConf.select(
-        OmegaConf.load(CONF / f"experiment/{experiment}.yaml"), "hydra.sweeper.params", default=params
-    )
-    axes = [
-        [f"{axis.key_or_group}={value}" for value in axis.sweep_string_iterator()]
-        for axis in parse_overrides(f"{key}={values}" for key, values in params.items())
-    ]
-    assert math.prod(map(len, axes)) == arms
     with initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
+        sweeper = compose("config", [f"experiment={experiment}"], return_hydra_config=True).hydra.sweeper
+        axes = [
+            [f"{axis.key_or_group}={value}" for value in axis.sweep_string_iterator()]
+            for axis in parse_overrides(f"{key}={values}" for key, values in sweeper.params.items())
+        ]
+        assert axes[0] == ["seed=0", "seed=1", "seed=2"]
+        assert math.prod(map(len, axes[1:])) == arms
         last_arm = [f"experiment={experiment}", *(axis[-1] for axis in axes)]
         config = from_hydra(compose("config", last_arm), last_arm)
     assert None not in (
