@@ -52,7 +52,8 @@ class Optimizer:
     def schedule(self, step: int) -> float:
         """Set the learning rate for this step, and return it."""
         self._schedule.step(step - self._schedule.num_steps)
-        self._lr.fill_(lr := self._schedule.get_lr({}))
+        lr = self._schedule.get_lr({})
+        self._lr.fill_(torch.tensor(lr).item())  # rounded first: fill_ raises on what overflows fp32
         return lr
 
     def zero_grad(self) -> None:
