@@ -11,15 +11,21 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from hydralm.kernels.attention.reference import masked_attention
+from hydralm.kernels.backend import Choice, choose
 
 BLOCK = 128
 
 
-def document_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> Tensor:
+def select_backend(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> Choice:
+    on_gpu = device.type in ("cuda", "meta")
+    return choose("attention", requested, device, {"triton": None if on_gpu else "needs a CUDA GPU"})
+
+
+def document_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, backend: str = "auto") -> Tensor:
     """Causal attention in which token t sees back to `starts[b, t]`. Shapes as in `masked_attention`."""
     if q.is_meta:  # a plan: FlexAttention refuses this device, and flash attention keeps the same tensors
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
-    if not q.is_cuda:
+    if select_backend(backend, q.device, q.dtype, q.shape[-1]).backend == "torch":
         return masked_attention(q, k, v, starts, torch.arange(q.shape[2], device=q.device))
     # Outside compiled code, FlexAttention would write out every score.
     attend = _flex if torch.compiler.is_compiling() else _compiled_flex()

@@ -1,5 +1,6 @@
 """Joins the loss's reference and its GPU code."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,19 +17,27 @@ def select_backend(requested: str, device: torch.device, dtype: torch.dtype) -> 
     return choose("loss", requested, device, {"triton": None if takes_dtype else "needs bf16 or fp32"})
 
 
-def head_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto") -> Tensor:
+def head_cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto", *, cap: float | None = None
+) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T` against `targets`, in nats.
 
     hidden is [tokens, width], weight is [vocabulary, width] and targets is int64 [tokens], with -100
-    where a token is not scored. The product is taken in hidden's dtype.
+    where a token is not scored. The product is taken in hidden's dtype. With a `cap`, each logit z
+    becomes cap · tanh(z / cap).
     """
     if hidden.dim() != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != hidden.shape[:1]:
         raise ValueError(
             "expected hidden [tokens, width], weight [vocabulary, width] and targets [tokens], "
             f"got {tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(targets.shape)}"
         )
-    if select_backend(backend, hidden.device, hidden.dtype).backend == "torch":
-        return head_cross_entropy_reference(hidden, weight, targets)
+    if cap is not None and not 0 < cap < math.inf:
+        raise ValueError(f"cap must be a positive, finite number or None, got {cap}")
+    choice = select_backend(backend, hidden.device, hidden.dtype)
+    if cap is not None:
+        choice = choose("loss", backend, hidden.device, {"triton": "needs logits without a cap"})
+    if choice.backend == "torch":
+        return head_cross_entropy_reference(hidden, weight, targets, cap)
     with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     return _chunked(hidden, weight, targets, with_gradients)[0]
 
