@@ -74,6 +74,17 @@ class Cache:
         key = [str(path.resolve()), file_version(path)]
         return self.entry("digests", key, lambda _: {"sha256": _hash_file(path)})[1]["sha256"]
 
+    def joint_digest(self, files: list[Path]) -> str:
+        """One hash of many small files, remembered until any of them changes."""
+        versions = [file_version(file) for file in files]
+
+        def hashed(_: Path | None = None) -> Facts:
+            return {"sha256": digest([_hash_file(file) for file in files])}
+
+        if time.time() - max(ctime_ns for *_, ctime_ns in versions) / 1e9 < _SETTLED_SECONDS:
+            return hashed()["sha256"]
+        return self.entry("digests", [list(map(str, files)), versions], hashed)[1]["sha256"]
+
 
 def _hash_file(path: Path) -> str:
     try:

@@ -14,6 +14,7 @@ _TEXT_SETTINGS = ("max_tokens", "max_document_mb")
 _FILE_SETTINGS = ("format", "encoding", "delimiter", "quoted", "text_unit")
 _SETTINGS_OF_KIND = {
     "stdlib": _TEXT_SETTINGS,
+    "packages": _TEXT_SETTINGS,
     "files": ("path", "column", *_FILE_SETTINGS, *_TEXT_SETTINGS),
     "hf": ("path", "column", "config", "split", "revision", *_TEXT_SETTINGS),
     "indexed": ("path",),
@@ -29,7 +30,7 @@ _PATH_OF_KIND = {
 class SourceConfig:
     """Where documents come from, and how to read them."""
 
-    kind: str | None = None  # stdlib, files, hf or indexed; in a blend, None follows data.kind
+    kind: str | None = None  # stdlib, packages, files, hf or indexed; in a blend, None follows data.kind
     path: str | None = None
     weight: float | None = None  # in a blend: this source's relative share of the training tokens
     column: str = "text"
@@ -74,7 +75,7 @@ class DataConfig(SourceConfig):
         """Each source, by the config key that messages about it name."""
         if not self.blend:
             return {"data": SourceConfig(**{f.name: getattr(self, f.name) for f in fields(SourceConfig)})}
-        default_kind = "files" if self.kind == "stdlib" else self.kind
+        default_kind = "files" if self.kind in ("stdlib", "packages") else self.kind
         return {
             f"data.blend.{index}": replace(source, kind=source.kind or default_kind)
             for index, source in enumerate(self.blend)

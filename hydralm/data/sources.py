@@ -1,6 +1,7 @@
-"""Sources of text: local files, a hub data set, or Python's standard library."""
+"""Sources of text: local files, a hub data set, Python's standard library, or installed packages."""
 
 import glob
+import hashlib
 import os
 import sysconfig
 import tempfile
@@ -31,7 +32,7 @@ class TextSource(ABC):
         self.files = files
         self.skipped: Counter[str] = Counter()  # records, by reason, in the latest reading
         self.skipped_files: dict[str, int] = {}
-        self._digests = [cache.file_digest(file) for file in files]
+        self._digests = self._file_digests(cache)
         self._versions = [file_version(file) for file in files]
 
     @property
@@ -62,6 +63,9 @@ class TextSource(ABC):
             if not file.exists() or file_version(file) != version:
                 raise UserError(f"{file} changed while it was being read. Run again once it is complete.")
 
+    def _file_digests(self, cache: Cache) -> list[str]:
+        return [cache.file_digest(file) for file in self.files]
+
     @abstractmethod
     def _layout(self) -> object:
         """What decides the documents, beside the settings and the files' bytes."""
@@ -71,7 +75,7 @@ class TextSource(ABC):
 
 
 def text_source(key: str, config: SourceConfig, cache: Cache) -> TextSource:
-    kinds = {"files": _Files, "hf": _HubDataset, "stdlib": _StandardLibrary}
+    kinds = {"files": _Files, "hf": _HubDataset, "stdlib": _StandardLibrary, "packages": _Packages}
     constructor: Callable[[str, SourceConfig, Cache], TextSource] = kinds[str(config.kind)]
     return constructor(key, config, cache)
 
@@ -169,4 +173,46 @@ class _StandardLibrary(TextSource):
             rows = datasets.IterableDataset.from_text(paths, sample_by="document", cache_dir=scratch)
             for text in reading.records(self.name, "file", enumerate(rows, 1)):
                 reading.advance(len(text))
+                yield text
+
+
+class _Packages(TextSource):
+    # Smaller files are mostly empty `__init__.py`s, and larger ones are mostly generated tables.
+    _SMALLEST_BYTES, _LARGEST_BYTES = 200, 400_000
+    _NEAR_COPIES = "transformers/models"
+
+    def __init__(self, key: str, config: SourceConfig, cache: Cache) -> None:
+        root = Path(sysconfig.get_path("purelib"))
+        files = sorted(file for file in root.rglob("*.py") if self._wanted(file))
+        if not files:
+            raise UserError(f"This Python has no .py files in {root}. Use data=files data.path=YOUR_TEXT.")
+        super().__init__(key, config, cache, "Python's installed packages", files)
+
+    def _wanted(self, file: Path) -> bool:
+        if self._NEAR_COPIES in file.as_posix() or not file.is_file():
+            return False
+        return self._SMALLEST_BYTES <= file.stat().st_size <= self._LARGEST_BYTES
+
+    def _file_digests(self, cache: Cache) -> list[str]:
+        return [cache.joint_digest(self.files)]
+
+    def _layout(self) -> None:
+        return None
+
+    def _documents(self, reading: Reading) -> Iterator[str]:
+        seen = set()
+        for file in self.files:
+            content = file.read_bytes()
+            reading.advance(len(content))
+            checksum = hashlib.sha256(content).digest()
+            if checksum in seen:
+                reading.skipped["copies"] += 1
+                continue
+            seen.add(checksum)
+            try:
+                text = reading.document(str(file), content.decode())
+            except UnicodeDecodeError:
+                reading.skipped["files that are not UTF-8"] += 1
+                continue
+            if text:
                 yield text

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import hydralm
-from hydralm.data import DataConfig, SourceConfig, prepare, tokenizing
+from hydralm.data import DataConfig, SourceConfig, cache, prepare, tokenizing
 from hydralm.data.cache import Cache
 from hydralm.data.sources import text_source
 from hydralm.errors import UserError
@@ -20,7 +20,9 @@ def from_yaml(*layers):
     return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(DataConfig), *layers))
 
 
-@pytest.mark.parametrize("name", ["stdlib", "files", "hf", "indexed", "fineweb_edu", "tinystories"])
+@pytest.mark.parametrize(
+    "name", ["stdlib", "packages", "files", "hf", "indexed", "fineweb_edu", "tinystories"]
+)
 def test_presets_fit_the_schema(name):
     preset = OmegaConf.load(Path(hydralm.__file__).parent / f"conf/data/{name}.yaml")
     config = from_yaml(preset, {"path": "somewhere"} if name in ("files", "hf", "indexed") else {})
@@ -145,6 +147,53 @@ def test_the_standard_library_leaves_out_tests_and_installed_packages(tmp_path, 
         sysconfig, "get_path", lambda n, *a, **k: str(root) if n == "stdlib" else get_path(n, *a, **k)
     )
     assert stored_texts(prepared(kind="stdlib")) == ["# os.py", "# unittest/case.py"]
+
+
+@pytest.fixture
+def site_packages(tmp_path, monkeypatch):
+    root, get_path = tmp_path / "site-packages", sysconfig.get_path
+    monkeypatch.setattr(
+        sysconfig, "get_path", lambda n, *a, **k: str(root) if n == "purelib" else get_path(n, *a, **k)
+    )
+    return root
+
+
+def test_installed_packages_are_the_corpus_that_their_files_would_be(tmp_path, prepared, site_packages):
+    # In order: names are compared folder by folder, so a/ comes before a-b/ and a.py.
+    names = [".hidden/a.py", "Z.py", "a/tests/z.py", "a-b/a.py", "a.py", "transformers/trainer.py"]
+    kept = {name: f"\ufeff\r\n# {name}\r\n" + "\n".join(stories(20, seed)) for seed, name in enumerate(names)}
+    kept |= {"y.py": "é" * 100, "z.py": "x = 1 + 2\n" * 40_000}
+    left_out = {
+        "b/copy.py": kept["Z.py"],
+        "b/short.py": "x" * 199,
+        "b/long.py": "x" * 400_001,
+        "b/latin.py": "é".encode("latin-1") * 300,
+        "b/stub.pyi": "s" * 300,
+        "b/folder.py/notes.txt": "n" * 300,
+        "transformers/models/bert.py": "b" * 300,
+    }
+    for name, content in (kept | left_out).items():
+        write(site_packages / name, content)
+    (site_packages / "link").symlink_to(write(tmp_path / "elsewhere/a.py", "l" * 300).parent)
+
+    corpus = prepared(kind="packages", validation_fraction=0.3)
+    expected = prepared(write(tmp_path / "a.jsonl", json_lines(kept.values())), validation_fraction=0.3)
+    assert corpus.fingerprint == expected.fingerprint
+    assert stored_documents(corpus) == stored_documents(expected)
+    assert "Skipped copies: 1, files that are not UTF-8: 1." in corpus.describe()
+
+
+def test_installed_packages_are_not_read_again_until_one_changes(prepared, site_packages, monkeypatch):
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", -1)
+    for name in "ab":
+        write(site_packages / f"{name}.py", name * 300)
+    first = prepared(kind="packages")
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_hash_file", pytest.fail)
+        patch.setattr(tokenizing, "_write_entry", pytest.fail)
+        assert prepared(kind="packages").fingerprint == first.fingerprint
+    write(site_packages / "b.py", "c" * 301)
+    assert stored_texts(prepared(kind="packages")) == ["a" * 300, "c" * 301]
 
 
 def test_a_vocabulary_smaller_than_the_bytes_is_refused(tmp_path):

@@ -1,0 +1,2 @@
+# The .py files of the packages installed in this environment: far more text than stdlib, with no download.
+kind: packages
