@@ -1,9 +1,18 @@
 """The public ops. Each takes `backend="auto"`, `"torch"`, or the name of one of its GPU backends.
 
-docs/api.md has examples. Importing this module does not import Megatron.
+`register_op` adds a plugin's op, which `Op` describes. docs/api.md has examples.
+Importing this module does not import Megatron.
 """
 
 from hydralm.kernels.backend import BackendError
+from hydralm.kernels.backend import Choice as Choice
+from hydralm.kernels.backend import choose as choose
+from hydralm.kernels.description import Case as Case
+from hydralm.kernels.description import Efficiency as Efficiency
+from hydralm.kernels.description import MicroBatch as MicroBatch
+from hydralm.kernels.description import Op as Op
+from hydralm.kernels.description import Work as Work
+from hydralm.kernels.documents import document_starts as document_starts
 from hydralm.kernels.experts import ExpertWeights, expert_linear, routed_experts
 from hydralm.kernels.experts import prepack as prepack_experts
 from hydralm.kernels.loss import head_cross_entropy
@@ -17,6 +26,7 @@ from hydralm.kernels.mhc import write as mhc_write
 from hydralm.kernels.mxfp4 import Packed
 from hydralm.kernels.mxfp4 import dequantise as mxfp4_dequantise
 from hydralm.kernels.mxfp4 import quantise as mxfp4_quantise
+from hydralm.kernels.registry import register_op as register_op
 
 __all__ = [
     "BackendError",

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hydralm.checking.cases import Case, MicroBatch, Tensors
 from hydralm.checking.timing import milliseconds
 from hydralm.kernels.backend import BackendError
+from hydralm.kernels.description import Case, MicroBatch, Tensors
 
 OUTPUT = "output"
 # The most ‖error‖ / ‖reference‖ of an output, and of a gradient.

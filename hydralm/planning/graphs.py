@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hydralm.planning.operators import Work, is_opaque, work_of
+from hydralm.kernels.description import Work
+from hydralm.planning.operators import is_opaque, work_of
 
 Buffers = dict[StorageWeakRef, int]  # bytes, by storage: all the views of a tensor are one buffer
 

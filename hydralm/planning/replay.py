@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hydralm.kernels.description import Work
 from hydralm.model.streams.recompute import layers_between_kept_streams
 from hydralm.planning.graphs import Kernel, Schedule
-from hydralm.planning.operators import Work
 from hydralm.planning.tracing import Cost
 
 

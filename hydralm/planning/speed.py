@@ -2,42 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
+from hydralm.kernels.description import Work
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.linear import Linear
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.layout import Layout
 from hydralm.planning.cards import Card
 from hydralm.planning.graphs import Kernel
-from hydralm.planning.operators import Work
 from hydralm.planning.weights import FP32, Weights
 from hydralm.training.muon import ITERATIONS
 
 CALIBRATED_CARD = "h100"
-
-
-class Efficiency(NamedTuple):
-    """Whichever of these three limits is the slowest sets a kernel's time."""
-
-    flops: float  # the share of the datasheet's that it reaches
-    bandwidth: float = 0.85  # the same, counting only its operands' and results' bytes
-    serial_step_seconds: float = 0.0
-
-
-FAMILIES = {
-    "memory": Efficiency(0.78),
-    "matmul": Efficiency(0.78),
-    "loss": Efficiency(0.6),
-    "attention": Efficiency(0.29, 0.1),
-    "mamba3": Efficiency(0.08, 0.08),
-    "m2rnn": Efficiency(0.064, serial_step_seconds=0.155e-6),
-    "experts": Efficiency(0.38, 0.2),
-    # These are guesses.
-    "fp32_matmul": Efficiency(0.04),
-    "m2rnn_torch": Efficiency(0.001, serial_step_seconds=40e-6),
-    "experts_torch": Efficiency(0.2, 0.2),
-}
 # For each traced kernel, with the small ones that it brings along.
 LAUNCH_SECONDS = 5e-6
 # What the host takes for the same, when no CUDA graph replays it.
@@ -54,7 +30,7 @@ def kernel_seconds(kernels: Iterable[Kernel], card: Card) -> float:
 
 
 def _seconds(kernel: Kernel, card: Card) -> float:
-    work, efficiency = kernel.work, FAMILIES[kernel.work.family]
+    work, efficiency = kernel.work, kernel.work.efficiency
     return work.launches * LAUNCH_SECONDS + max(
         work.flops / (1e12 * card.tflops * efficiency.flops),
         kernel.traffic / (1e9 * card.memory_gb_per_s * efficiency.bandwidth),
@@ -84,7 +60,7 @@ def _orthogonalising(model: HydraLM, layout: Layout) -> Iterator[Kernel]:
     for shape, count in counts.items():
         short, long = sorted(shape)
         flops = count * ITERATIONS * 2 * short**2 * (2 * long + short)
-        yield Kernel(Work("matmul", flops, launches=MUON_LAUNCHES), 0)
+        yield Kernel(Work(flops=flops, launches=MUON_LAUNCHES), 0)
 
 
 def link_seconds(sent: int, gb_per_s: float) -> float:

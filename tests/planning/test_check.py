@@ -60,7 +60,7 @@ def test_a_backend_is_judged_by_its_output_and_every_gradient(fault, status, not
 def test_dynamic_streams_are_checked_on_the_backend_that_an_h100_takes():
     config = tiny_config("model.pattern=-", "model.streams.kind=dynamic")
     backends = {case.name: case.gpu_backends for case in cases_of(config.model, BATCH)}
-    assert backends["mhc"] == backends["mhc collapse"] == ("triton", "cuda")
+    assert backends["mhc"] == backends["mhc collapse"] == ("cuda", "triton")
 
 
 def test_a_reference_taken_a_row_at_a_time_is_the_same(monkeypatch):
@@ -81,7 +81,7 @@ def test_every_custom_op_that_training_runs_is_in_some_case(streams):
     with Watch() as checking:
         for case in cases_of(config.model, MicroBatch(2, 8, torch.device("meta"), torch.bfloat16)):
             if case.d_output is not None and case.name != "attention":
-                case.run({**case.rows, **case.weights}, case.gpu_backends[0]).backward(case.d_output)
+                case.run({**case.rows, **case.weights}, "auto").backward(case.d_output)
     ours = {op for op in training.ops if op.namespace == "hydralm"}
     assert len(ours) > 8 and ours <= checking.ops
 

@@ -4,6 +4,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hydralm.kernels.attention import description as attention
+from hydralm.kernels.experts import description as experts
+from hydralm.kernels.m2rnn import description as m2rnn
+from hydralm.kernels.mamba3 import description as mamba3
 from hydralm.model.regions import compiled_graphs, recompute_regions
 from hydralm.planning.cards import CARDS
 from hydralm.planning.planner import USABLE_SHARE
@@ -12,6 +16,7 @@ from hydralm.planning.tracing import trace
 from tests.planning.support import SEQ_LEN, Watch, meta_pass, planner_for
 
 ROWS = 6
+TORCH_BACKENDS = {m2rnn.TORCH_EFFICIENCY, experts.TORCH_EFFICIENCY}
 UNGROUPED = "model.attention.kv_heads=4"  # PyTorch 2.11 cannot count the FLOPs of grouped queries
 
 
@@ -45,9 +50,9 @@ def test_flops_are_those_that_pytorch_counts_in_the_whole_model(compiled):
 
 
 def test_the_plan_traces_the_gpu_kernels(compiled):
-    families = {kernel.work.family for cost in compiled.costs(1).values() for kernel in cost.kernels}
-    assert {"mamba3", "m2rnn", "experts", "attention"} <= families
-    assert not any(family.endswith("_torch") for family in families)
+    traced = {kernel.work.efficiency for cost in compiled.costs(1).values() for kernel in cost.kernels}
+    assert {op.EFFICIENCY for op in (mamba3, m2rnn, experts, attention)} <= traced
+    assert not TORCH_BACKENDS & traced
 
 
 @pytest.mark.parametrize(
@@ -94,5 +99,5 @@ def test_a_shorter_last_pass_is_timed_at_its_own_size(compiled):
 
 def test_the_fallbacks_are_planned_when_they_are_asked_for():
     planner = planner_for("model.pattern=RE", "kernels=torch", dtype=torch.float32)
-    families = {kernel.work.family for cost in planner.costs(1).values() for kernel in cost.kernels}
-    assert {"m2rnn_torch", "experts_torch"} <= families
+    traced = {kernel.work.efficiency for cost in planner.costs(1).values() for kernel in cost.kernels}
+    assert traced >= TORCH_BACKENDS
