@@ -81,7 +81,7 @@ def test_every_custom_op_that_training_runs_is_in_some_case(streams):
     with Watch() as checking:
         for case in cases_of(config.model, MicroBatch(2, 8, torch.device("meta"), torch.bfloat16)):
             if case.d_output is not None and case.name != "attention":
-                case.run({**case.rows, **case.weights}, "auto").backward(case.d_output)
+                case.run({**case.rows, **case.weights}, case.gpu_backends[-1]).backward(case.d_output)
     ours = {op for op in training.ops if op.namespace == "hydralm"}
     assert len(ours) > 8 and ours <= checking.ops
 
