@@ -1,92 +1,150 @@
-"""Muon, for matrices and for banks of them. PyTorch's own takes only 2-D parameters."""
+"""Muon, for matrices, their logical parts and banks of them. PyTorch's own takes only whole 2-D ones."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-# The quintic iteration of Jordan et al. (2024), which takes singular values to about 1 in five steps.
-COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-ITERATIONS = 5
-# Updates are scaled to AdamW's typical RMS (Liu et al., 2025), so one learning rate serves both.
-UPDATE_RMS = 0.2
-BATCH_ELEMENTS = 2**26
+from hydralm.kernels.muon import POLYNOMIALS, Part, Rule, Scalars, prepare, reference
+from hydralm.kernels.muon.op import BATCH_ELEMENTS
+from hydralm.kernels.muon.reference import ITERATIONS
+from hydralm.parallel.tensors import shard_count
+
+__all__ = ["BATCH_ELEMENTS", "ITERATIONS", "POLYNOMIALS", "Matrix", "Muon"]
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Approximately U·Vᵀ for each U·S·Vᵀ in a [count, rows, columns] stack."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
-    x = x.bfloat16() if x.is_cuda else x
-    linear, cubic, quintic = COEFFICIENTS
-    for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x
+class Matrix(NamedTuple):
+    shard: Tensor  # this rank's plain fp32 tensor, with its .grad: [out, in] or [experts, out, in]
+    whole: Tensor  # the parameter, a DTensor if sharded: a dense one by rows, a bank by whole experts
+    parts: tuple[slice, ...] = (slice(None),)  # slices that cover `out`, each orthogonalised alone
+    weight_decay: float = 0.0
 
 
-class Muon(torch.optim.Optimizer):
-    """Like the fused AdamW, `step` divides gradients by `grad_scale` and does nothing if `found_inf`."""
+class Muon:
+    """Weights, gradients and state are updated in place, and must keep their addresses.
 
-    grad_scale: Tensor
-    found_inf: Tensor
+    `beta2` turns on NorMuon's running mean square for each output row. `cautious` decays a weight only
+    where its update has the same sign.
+    """
 
     def __init__(
         self,
-        groups: Iterable[dict[str, Any]],
-        lr: float,
-        momentum: float,
-        wholes: Mapping[Tensor, Tensor] | None = None,
+        matrices: Sequence[Matrix],
+        *,
+        polynomial: str = "newton_schulz",
+        beta2: float | None = None,
+        cautious: bool = False,
+        backend: str = "auto",
     ) -> None:
-        """`wholes` gives, for a parameter that is only this rank's shard, the DTensor it belongs to."""
-        self._wholes = wholes or {}
-        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": 0.0})
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        if polynomial not in POLYNOMIALS:
+            known = ", ".join(POLYNOMIALS)
+            raise ValueError(f"{polynomial!r} is not a polynomial of Muon. Use one of: {known}.")
+        if beta2 is not None and not 0 <= beta2 < 1:
+            raise ValueError(f"Muon's beta2 must be at least 0 and below 1, not {beta2}")
+        rule = Rule(polynomial, beta2, cautious)
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        local: list[Part] = []
+        by_rows = defaultdict(list)
+        for matrix in matrices:
+            part, whole, slices = self._add(matrix, rule), matrix.whole, _slices(matrix)
+            if isinstance(whole, DTensor) and whole.dim() == 2 and shard_count(whole) > 1:
+                layout = whole.shape, whole.device_mesh, whole.placements
+                by_rows[layout, slices, matrix.weight_decay].append((whole, part))
+            else:
+                local += [part.select(rows=slice(*rows)) for rows in slices]
+
+        self._updates = prepare(local, rule, backend)
+        for (_, slices, _), group in by_rows.items():
+            wholes, parts = zip(*group, strict=True)
+            # Counted by the whole's size, so that every rank makes the same batches.
+            count = max(1, BATCH_ELEMENTS // wholes[0].numel())
+            for start in range(0, len(parts), count):
+                batch = parts[start : start + count]
+                self._updates.append(functools.partial(_update_gathered, batch, wholes[0], slices, rule))
+        self._addresses = self._read_addresses()
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        healthy = self.found_inf == 0
-        for group in self.param_groups:
-            lr, forgetting = group["lr"] * healthy, (1 - group["momentum"]) * healthy
-            for parameters in self._batches(group["params"]):
-                whole = self._wholes.get(parameters[0], parameters[0])
-                grads = torch.stack([parameter.grad for parameter in parameters])  # type: ignore[misc]
-                grads = torch.where(healthy, grads / self.grad_scale, 0.0)
-                momenta = [self.state[parameter]["momentum"] for parameter in parameters]
-                blended = torch.stack(momenta).lerp_(grads, forgetting)
-                torch._foreach_copy_(momenta, blended.unbind())
+    def step(
+        self, lr: Tensor, momentum: Tensor, decay_scale: Tensor, grad_scale: Tensor, found_inf: Tensor
+    ) -> None:
+        """Divide gradients by `grad_scale`, and do nothing if `found_inf`. All are fp32 device scalars."""
+        if self._read_addresses() != self._addresses:
+            raise RuntimeError("A weight, gradient or state of Muon was replaced. Write to them in place.")
+        for update in self._updates:
+            update(Scalars(lr, momentum, decay_scale, grad_scale, found_inf))
 
-                nesterov = grads.lerp_(blended, group["momentum"])
-                direction = _direction(nesterov, whole)
-                steps = torch.mul(
-                    direction.float(), lr * UPDATE_RMS * max(whole.shape[-2:]) ** 0.5, out=nesterov
-                )
-                torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
-                torch._foreach_sub_(parameters, steps.unbind())
+    def _add(self, matrix: Matrix, rule: Rule) -> Part:
+        shard, shape = matrix.shard, tuple(matrix.whole.shape)
+        if shard.dim() not in (2, 3) or shard.dtype != torch.float32:
+            raise ValueError(f"Muon takes fp32 matrices and banks of them, not {shard.dtype} {shape}")
+        if shard.grad is None:
+            raise ValueError(f"Muon needs the gradient of its {shape} matrix to be allocated first")
+        if shard in self.state:
+            raise ValueError(f"Muon was given the same {shape} matrix twice")
+        state = self.state[shard] = {"momentum": torch.zeros_like(shard)}
+        if rule.beta2 is not None:
+            state["variance"] = shard.new_zeros(*shard.shape[:-1], 1)
+        weight, grad, momentum, *variance = (
+            tensor.detach() if shard.dim() == 3 else tensor.detach()[None]
+            for tensor in (shard, shard.grad, *state.values())
+        )
+        return Part(weight, grad, momentum, variance[0] if variance else None, matrix.weight_decay)
 
-    def _batches(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Parameters of one shape go through the iteration together, as far as memory allows."""
-        by_shape = defaultdict(list)
-        for parameter in parameters:
-            by_shape[self._wholes.get(parameter, parameter).shape].append(parameter)
-        for shape, equals in by_shape.items():
-            size = max(1, BATCH_ELEMENTS // shape.numel())
-            yield from (equals[start : start + size] for start in range(0, len(equals), size))
+    def _read_addresses(self) -> list[int]:
+        return [
+            tensor.data_ptr()
+            for shard, state in self.state.items()
+            for tensor in (shard, shard.grad, *state.values())
+            if tensor is not None
+        ]
 
 
-def _direction(updates: Tensor, whole: Tensor) -> Tensor:
-    """Banks are sharded by whole experts, but a dense matrix by rows, which must be gathered first."""
-    if not isinstance(whole, DTensor) or whole.dim() > 2:
-        return orthogonalise(updates.flatten(0, -3)).reshape(updates.shape)
-    mesh, (rows, columns) = whole.device_mesh, whole.shape
-    by_rows = [Shard(1) if placement.is_shard() else placement for placement in whole.placements]
-    shape, stride = torch.Size([len(updates), rows, columns]), (rows * columns, columns, 1)
-    gathered = DTensor.from_local(updates, mesh, by_rows, shape=shape, stride=stride).full_tensor()
-    everywhere = DTensor.from_local(orthogonalise(gathered), mesh, [Replicate()] * mesh.ndim)
-    return everywhere.redistribute(placements=by_rows).to_local()
+def _slices(matrix: Matrix) -> tuple[tuple[int, int, int], ...]:
+    """The start, stop and step of each part that has rows."""
+    out = matrix.whole.shape[-2]
+    ranges = [rows for part in matrix.parts if (rows := range(out)[part])]
+    covered = sorted(row for rows in ranges for row in rows)
+    if covered != list(range(out)) or any(rows.step < 0 for rows in ranges):
+        raise ValueError(f"The parts {matrix.parts} must cover each of {out} rows once, with positive steps")
+    return tuple((rows.start, rows.stop, rows.step) for rows in ranges)
+
+
+def _update_gathered(
+    parts: Sequence[Part],
+    whole: DTensor,
+    slices: Sequence[tuple[int, int, int]],
+    rule: Rule,
+    scalars: Scalars,
+) -> None:
+    """For matrices sharded by rows: every rank orthogonalises them whole, and keeps its own rows."""
+    variances = [part.variance for part in parts if part.variance is not None]
+    updates = _gather_rows(reference.nesterov(parts, scalars), whole)
+    variance = _gather_rows(torch.cat(variances), whole) if variances else None
+    for bounds in slices:
+        rows = slice(*bounds)
+        own_variance = None if variance is None else variance[:, rows]
+        updates[:, rows] = reference.precondition(updates[:, rows], own_variance, rule, scalars)
+    if variance is not None:
+        reference.copy_back(variances, _own_rows(variance, whole))
+    reference.descend(parts, _own_rows(updates, whole), rule, scalars)
+
+
+def _by_rows(whole: DTensor) -> list[Shard | Replicate]:
+    return [Shard(1) if placement.is_shard() else Replicate() for placement in whole.placements]
+
+
+def _gather_rows(stack: Tensor, whole: DTensor) -> Tensor:
+    count, rows, columns = len(stack), len(whole), stack.shape[2]
+    shape, stride = torch.Size([count, rows, columns]), (rows * columns, columns, 1)
+    return DTensor.from_local(
+        stack, whole.device_mesh, _by_rows(whole), shape=shape, stride=stride
+    ).full_tensor()
+
+
+def _own_rows(stack: Tensor, whole: DTensor) -> Tensor:
+    everywhere = DTensor.from_local(stack, whole.device_mesh, [Replicate()] * whole.device_mesh.ndim)
+    return everywhere.redistribute(placements=_by_rows(whole)).to_local()

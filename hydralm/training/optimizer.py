@@ -15,7 +15,7 @@ from hydralm.model.linear import Linear
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.tensors import local, shard_count, sharded_like
 from hydralm.parallel.world import World
-from hydralm.training.muon import Muon
+from hydralm.training.muon import Matrix, Muon
 
 
 class Optimizer:
@@ -45,9 +45,14 @@ class Optimizer:
         rest = self._groups(self._shards.keys() - matrices, undecayed, config.weight_decay)
         self.parts: list[Any] = [_adamw(rest, config, world.device)]
         if matrices:
-            wholes = {shard: parameter for parameter, shard in self._shards.items()}
-            groups = self._groups(matrices, undecayed, config.weight_decay)
-            self.parts.append(Muon(groups, plan.lr, config.momentum, wholes))
+            by_muon = [
+                Matrix(shard, parameter, weight_decay=config.weight_decay * (parameter not in undecayed))
+                for parameter, shard in self._shards.items()
+                if parameter in matrices
+            ]
+            self.parts.append(Muon(by_muon))
+        self._momentum = torch.full((), config.momentum, device=world.device)
+        self._decay_scale = torch.ones((), device=world.device)
 
     def schedule(self, step: int) -> float:
         """Set the learning rate for this step, and return it."""
@@ -68,10 +73,12 @@ class Optimizer:
         norm = self._world.sum_((squares * self._norm_shares).sum()).sqrt() / tokens
         healthy = (norm + loss).isfinite()
         clipping = (norm / self.clip_norm).clamp(min=1.0) if self.clip_norm else torch.ones_like(norm)
-        for part in self.parts:
-            # The protocol of torch.amp.GradScaler: the update's own kernel does the division and the skip.
-            part.grad_scale, part.found_inf = clipping * tokens, (~healthy).float()
-            part.step()
+        adamw, *muons = self.parts
+        # The protocol of torch.amp.GradScaler: the update's own kernel does the division and the skip.
+        adamw.grad_scale, adamw.found_inf = clipping * tokens, (~healthy).float()
+        adamw.step()
+        for muon in muons:
+            muon.step(self._lr, self._momentum, self._decay_scale, adamw.grad_scale, adamw.found_inf)
         return norm, healthy
 
     def state(self) -> dict[str, Tensor]:

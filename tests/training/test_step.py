@@ -11,7 +11,6 @@ from hydralm.model.router import Router
 from hydralm.parallel.world import World
 from hydralm.training.health import Health
 from hydralm.training.metrics import MetricsLog, Throughput
-from hydralm.training.muon import orthogonalise
 from hydralm.training.passes import micro_batches
 from hydralm.training.replayer import Replayer
 from hydralm.training.trainer import Trainer
@@ -77,30 +76,6 @@ def test_a_step_is_adamw_on_the_clipped_mean_gradient():
         assert_close(values["grad_norm"], norm, 1e-4)
     for (name, got), expected in zip(trainer.model.named_parameters(), model.parameters(), strict=True):
         assert_close(got, expected, 1e-4, name)
-
-
-@pytest.mark.parametrize("shape", [(3, 16, 40), (2, 40, 16)])
-def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(shape):
-    matrices = 1e-3 * torch.randn(shape)
-    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    core = left.mT @ orthogonalise(matrices) @ right.mT
-    values = core.diagonal(dim1=1, dim2=2)
-    assert_close(core, values.diag_embed(), 1e-4)
-    assert values.min() > 0.6 and values.max() < 1.25
-
-
-def test_muon_orthogonalises_each_expert_alone_and_leaves_the_rest_to_adamw():
-    trainer = make_trainer("optim=muon", "optim.weight_decay=0", "model.pattern=ME")
-    before = snapshot(trainer)
-    lr = trainer.step(host_batch())["lr"]
-    for name in ("layers.1.mixer.module.experts.down_proj", "layers.0.mixer.module.in_proj.weight"):
-        parameter = trainer.model.get_parameter(name)
-        grads = parameter.grad.view(-1, *parameter.shape[-2:])
-        expected = torch.cat([orthogonalise(grad[None]) for grad in grads]).view_as(parameter)
-        moved = (before[f"model.{name}"] - parameter) / (lr * 0.2 * max(parameter.shape[-2:]) ** 0.5)
-        assert_close(moved, expected, 1e-3 if DEVICE.type == "cpu" else 0.1, name)
-    for name in ("embedding.weight", "head.weight", "layers.1.mixer.module.router.weight"):
-        assert f"optimizer.{name}.exp_avg" in before
 
 
 @pytest.mark.parametrize("optim", ["adamw", "muon"])
