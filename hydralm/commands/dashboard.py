@@ -10,8 +10,10 @@ from hydralm.experiments.dashboard import create, definition
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("hydralm dashboard", description=__doc__)
-    parser.add_argument("--project", default=LoggerConfig.project, help="default: %(default)s")
-    parser.add_argument("--entity", help="a user or a team (default: your account's)")
+    parser.add_argument("--project", help=f"default: wandb's own setting, else {LoggerConfig.project}")
+    parser.add_argument(
+        "--entity", help="a user or a team (default: wandb's own setting, else your account's)"
+    )
     parser.add_argument("--group", help="show only this sweep's runs; a sweep's group is its folder's name")
     parser.add_argument("--name", default="Throughput", help="default: %(default)s")
     parser.add_argument("--print", action="store_true", help="print the definition as JSON, with no server")

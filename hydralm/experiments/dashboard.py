@@ -8,13 +8,13 @@ import wandb
 
 from hydralm.errors import UserError
 from hydralm.training.metrics import STEP_LAPS
-from hydralm.training.tracking import logged_in
+from hydralm.training.tracking import default_project, logged_in, wandb_settings
 
 X_AXIS = "tokens"
 # Sections, their panels, and each panel's metrics.
 SECTIONS = {
     "Throughput": {
-        "Tokens a second": ["tokens_per_s"],
+        "Tokens per second": ["tokens_per_s"],
         "Model FLOPs utilisation": ["mfu"],
         "Peak GPU memory, MiB": ["memory_mib"],
     },
@@ -39,14 +39,17 @@ SECTIONS = {
 }
 
 
-def definition(name: str, project: str, entity: str | None, group: str | None) -> dict[str, Any]:
-    """All that `create` needs, as plain data."""
+def definition(name: str, project: str | None, entity: str | None, group: str | None) -> dict[str, Any]:
+    """All that `create` needs, as plain data. wandb's own settings name a missing project or entity."""
+    project, entity = project or default_project(), entity or wandb_settings().entity
     return dict(name=name, project=project, entity=entity, group=group, x_axis=X_AXIS, sections=SECTIONS)
 
 
 def create(dashboard: dict[str, Any]) -> str:
     """Save the workspace as a new view of the project, and return its address."""
-    if not logged_in():  # or wandb would prompt
+    with _explaining_refusal():  # a malformed key raises
+        has_login = logged_in()
+    if not has_login:  # or wandb would prompt
         raise UserError("Saving a dashboard needs `wandb login`. --print shows its definition without one.")
     with _explaining_refusal():
         entity = dashboard["entity"] or wandb.Api().default_entity

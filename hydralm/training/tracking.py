@@ -1,17 +1,18 @@
 """wandb, which never prompts and never stops a run."""
 
 import math
-import netrc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
-from urllib.parse import urlparse
+from typing import TYPE_CHECKING, Any
 
-from hydralm.config.schema import RunConfig
+from hydralm.config.schema import LoggerConfig, RunConfig
 from hydralm.console import console
+
+if TYPE_CHECKING:
+    import wandb
 
 CONNECT_SECONDS = 10
 UPLOAD_SECONDS = 120  # at the end; what is left stays in the run folder
@@ -26,7 +27,7 @@ class Tracker:
         self._run: Any = None
 
     def start(self, config: RunConfig, folder: Path, run_id: str, facts: Mapping[str, Any]) -> None:
-        if config.logger.name == "wandb" and os.environ.get("WANDB_MODE") != "disabled":
+        if config.logger.name == "wandb":
             with self._tolerating_failure():
                 self._start(config, folder, run_id, facts)
 
@@ -42,38 +43,49 @@ class Tracker:
                 self._run.finish(exit_code=0 if summary["status"] == "finished" else 1)
 
     def _start(self, config: RunConfig, folder: Path, run_id: str, facts: Mapping[str, Any]) -> None:
-        online = os.environ.get("WANDB_MODE") not in OFFLINE_MODES and logged_in()
-        if not online:
-            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline means no request at all
+        settings = wandb_settings()
+        if settings.mode == "disabled":
+            return
         import wandb
 
-        def start(mode: Literal["online", "offline"]) -> Any:
+        logger, has_login = config.logger, logged_in()
+        online = has_login and settings.mode not in OFFLINE_MODES
+        name = folder.name if logger.group is None else f"{logger.group}/{folder.name}"
+        # An argument to `init` would override what the user has told wandb, so these only fill gaps.
+        defaults: dict[str, Any] = dict(
+            run_name=name,
+            silent=True,
+            console="off",
+            init_timeout=CONNECT_SECONDS,
+            finish_timeout=UPLOAD_SECONDS,
+        )
+        unset = {key: value for key, value in defaults.items() if key not in settings.model_fields_set}
+
+        def start(online: bool) -> Any:
             return wandb.init(
-                mode=mode,
+                mode=None if online else "offline",
                 id=run_id,
-                resume="allow" if mode == "online" else None,
-                name=folder.name if config.logger.group is None else f"{config.logger.group}/{folder.name}",
+                resume="allow" if online else None,
                 dir=folder,
-                project=config.logger.project,
-                entity=config.logger.entity,
-                group=config.logger.group,
+                project=default_project() if logger.project == LoggerConfig.project else logger.project,
+                entity=logger.entity,
+                group=logger.group,
                 config={**asdict(config), **facts},
                 reinit="create_new",
-                settings=wandb.Settings(
-                    silent=True, console="off", init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS
-                ),
+                settings=wandb.Settings(**unset),
             )
 
         if online:
             try:
-                self._run = start("online")
+                self._run = start(online=True)
                 self.whereabouts = self._run.url
             except wandb.Error as error:
                 console.print(f"warning: wandb cannot connect, so it runs offline: {error}")
                 wandb.teardown()  # the failed attempt still holds the run's id
         if self._run is None:
-            self._run = start("offline")
-            self.whereabouts = f"offline; to upload: wandb login && wandb sync {folder}/wandb/offline-run-*"
+            self._run = start(online=False)
+            login = "" if has_login else "wandb login && "
+            self.whereabouts = f"offline; to upload: {login}wandb sync {folder}/wandb/offline-run-*"
         # wandb's own step counter restarts on an offline resume, and drops steps that are run again.
         self._run.define_metric("*", step_metric="tokens")
 
@@ -86,12 +98,22 @@ class Tracker:
             console.print(f"warning: training goes on without wandb, which failed: {error!r}")
 
 
+def wandb_settings() -> "wandb.Settings":
+    """What wandb's own files and variables say, as `wandb login`, `wandb offline` and the like left them."""
+    # Crash reports would go to wandb's own hosts, even offline or beside a self-hosted server.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    from wandb.sdk import wandb_setup
+
+    return wandb_setup.singleton().settings  # `wandb.setup` would also start wandb's service
+
+
+def default_project() -> str:
+    return wandb_settings().project or LoggerConfig.project
+
+
 def logged_in() -> bool:
-    """Looks for credentials itself, because `wandb.login` would contact the server."""
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+    """Whether wandb finds credentials for its server. `wandb.login` would also contact that server."""
+    host = wandb_settings().base_url
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    return authenticate_session(host=host, source="hydralm", prompt=False, update_session=False) is not None

@@ -1,17 +1,24 @@
-"""A sweep's offline wandb runs, read back, and the dashboard that shows them."""
+"""wandb's settings, a sweep's offline runs, and the dashboard that shows them."""
 
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import wandb
+from click.testing import CliRunner
+from wandb.cli.cli import cli
+from wandb.sdk.lib.wbauth import write_netrc_auth
 
-from hydralm.experiments.dashboard import SECTIONS
+from hydralm.config.schema import LoggerConfig, RunConfig
+from hydralm.experiments.dashboard import SECTIONS, definition
 from hydralm.experiments.jobs import jobs_in
+from hydralm.training.tracking import Tracker, logged_in
 from tests.experiments.support import TINY_TASK, hydralm, read_wandb
 
+KEY = "0" * 40
 METRICS = {metric for panels in SECTIONS.values() for metrics in panels.values() for metric in metrics}
 
 
@@ -47,45 +54,114 @@ def test_each_job_has_its_own_run_with_its_status_and_the_dashboards_metrics(tra
 
 @pytest.fixture
 def logged_out(monkeypatch, tmp_path):
-    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_ENTITY"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("NETRC", "WANDB_CONFIG_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / name))
+    """A new user's home and working folder."""
+    wandb.teardown()  # it reads its settings once
+    for name in list(os.environ):
+        if name.startswith(("WANDB_", "NETRC", "XDG_")) or "proxy" in name.lower():
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    yield
+    wandb.teardown()
+
+
+def wandb_command(*arguments):
+    result = CliRunner().invoke(cli, arguments)
+    assert result.exit_code == 0, result.output
+    wandb.teardown()  # so that only the files remember it, as after a process of its own
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append(self.path)
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(self.answer(json.loads(body)) if "graphql" in self.path else {}).encode())
+
+    def answer(self, request):
+        query, sent = request["query"], request.get("variables")
+        if "upsertView" in query:
+            if sent["entityName"] == "strangers":
+                return {"errors": [{"message": "permission denied"}]}
+            self.server.views.append(sent)
+            return {"data": {"upsertView": {"view": {"id": "1", "name": sent["name"]}}}}
+        if "upsertBucket" in query:
+            self.server.runs.append(sent)
+            project = {"name": sent.get("project"), "entity": {"name": sent.get("entity") or "ada"}}
+            return {
+                "data": {"upsertBucket": {"bucket": {"id": "1", "name": sent["name"], "project": project}}}
+            }
+        if "createRunFiles" in query:
+            return {"data": {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}}
+        return {"data": {"viewer": {"id": "1", "entity": "ada", "username": "ada"}}}
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
-def saved_views(logged_out, monkeypatch):
-    """A mock of wandb's server on 127.0.0.1, and the views that it has been asked to save."""
-    views = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            answer = {"data": {"viewer": {"id": "1", "entity": "ada", "username": "ada"}}}
-            if "upsertView" in request["query"]:
-                view = request["variables"]
-                if view["entityName"] == "strangers":
-                    answer = {"errors": [{"message": "permission denied"}]}
-                else:
-                    views.append(view)
-                    answer = {"data": {"upsertView": {"view": {"id": "1", "name": view["name"]}}}}
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
-
-        def log_message(self, *_):
-            pass
-
-    pytest.importorskip("wandb_workspaces")
+def server(logged_out):
+    """A mock of a self-hosted server on 127.0.0.1, after `wandb login --host`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.requests, server.runs, server.views = [], [], []
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        wandb.teardown()  # it reads the environment once
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        yield views
+        wandb_command("login", "--host", server.url, KEY)
+        server.requests.clear()
+        yield server
         wandb.teardown()
         server.shutdown()
+
+
+def tracked(**logger):
+    """Log one step of a run, and return where it went."""
+    Path("run").mkdir(exist_ok=True)
+    tracker = Tracker()
+    tracker.start(RunConfig(logger=LoggerConfig(**logger)), Path("run"), "abc", {})
+    tracker.log({"tokens": 1, "loss": 2.0})
+    tracker.finish({"status": "finished"})
+    return tracker.whereabouts
+
+
+def test_a_login_to_wandbs_default_host_is_found(logged_out):
+    assert not logged_in()
+    write_netrc_auth(host=wandb.Settings().base_url, api_key=KEY)  # as `wandb login` does, with no request
+    assert logged_in()
+
+
+def test_after_a_login_a_run_goes_online(server):
+    assert logged_in() and not server.requests
+    assert tracked() == f"{server.url}/ada/hydralm/runs/abc"
+    assert server.runs[0]["displayName"] == "run"
+    assert any(path.endswith("file_stream") for path in server.requests)
+
+
+def test_after_wandb_offline_nothing_is_uploaded(server):
+    wandb_command("offline")
+    assert tracked() == "offline; to upload: wandb sync run/wandb/offline-run-*"
+    assert len(only(read_wandb(Path("run")), "history")) == 1
+    assert not server.requests
+
+
+def test_after_wandb_disabled_nothing_is_written(server, capsys):
+    wandb_command("disabled")
+    assert tracked() is None
+    assert not server.requests and not list(Path("run").iterdir())
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("logger", "project"), [({}, "theirs"), ({"project": "typed"}, "typed")])
+def test_wandbs_variables_beat_our_defaults_but_not_our_settings(logged_out, monkeypatch, logger, project):
+    for name, value in {"PROJECT": "theirs", "ENTITY": "team", "NAME": "named", "MODE": "offline"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    assert "wandb login" in tracked(**logger)
+    run = only(read_wandb(Path("run")), "run")[0]
+    assert (run.project, run.entity, run.display_name) == (project, "team", "named")
+    dashboard = definition("view", logger.get("project"), None, None)
+    assert (dashboard["project"], dashboard["entity"]) == (project, "team")
 
 
 def test_the_definition_prints_without_a_login_and_saving_asks_for_one(logged_out, capsys):
@@ -97,10 +173,11 @@ def test_the_definition_prints_without_a_login_and_saving_asks_for_one(logged_ou
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")
-def test_the_workspace_is_saved_with_every_panel(saved_views, capsys):
+def test_the_workspace_is_saved_with_every_panel(server, capsys):
+    pytest.importorskip("wandb_workspaces")
     assert hydralm("dashboard", "--group", "my-sweep") == 0
-    assert "/ada/hydralm?nw=" in capsys.readouterr().out
-    (view,) = saved_views
+    assert f"{server.url}/ada/hydralm?nw=" in capsys.readouterr().out
+    (view,) = server.views
     section = json.loads(view["spec"])["section"]
     panels = [panel["config"] for part in section["panelBankConfig"]["sections"] for panel in part["panels"]]
     assert {metric for panel in panels for metric in panel["metrics"]} == METRICS

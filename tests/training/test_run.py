@@ -183,16 +183,6 @@ def test_a_wandb_failure_does_not_stop_training(runs, tmp_path, monkeypatch, cap
     assert capsys.readouterr().err.count("training goes on without wandb") == 1
 
 
-def test_a_login_is_found_without_asking_the_server(tmp_path, monkeypatch):
-    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert not tracking.logged_in()
-    (tmp_path / "netrc").write_text("machine 127.0.0.1:9 login user password key\n")
-    assert tracking.logged_in()
-
-
 def test_a_server_that_never_answers_leaves_an_offline_run(runs, tmp_path, monkeypatch):
     import wandb
 
