@@ -25,7 +25,7 @@ Pair = tuple[int, int]
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
     """The tokenizer.json of a BPE with `vocab_size` tokens, or fewer if the text has too few words."""
-    pieces = _byte_spellings()
+    pieces = byte_spellings()
     vocab = {piece: index for index, piece in enumerate(pieces)}
     merges = []
     for left, right in _merges(_frequent_words(texts, vocab_size * _WORD_BYTES_PER_TOKEN)):
@@ -48,7 +48,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
     return json.dumps(spec, ensure_ascii=False)
 
 
-def _byte_spellings() -> list[str]:
+def byte_spellings() -> list[str]:
     """ByteLevel spells a visible Latin-1 byte as itself, and the others as U+0100 onwards."""
     stand_ins = map(chr, range(0x100, 0x200))
     return [c if c.isprintable() and c != " " else next(stand_ins) for c in map(chr, range(256))]

@@ -43,7 +43,7 @@ class IndexedSource:
                 f"{tokenizer.vocab_size:,} tokens. Use the tokenizer that made these files."
             )
         keys = position_keys(sum(len(shard.file.bounds) - 1 for shard in self.shards))
-        return TokenStore(self.name, self.shards, keys, validation_fraction, skipped={})
+        return TokenStore(self.name, self.shards, keys, validation_fraction, skipped={}, hashed_documents=0)
 
 
 def ids_only_tokenizer(sources: Sequence[IndexedSource]) -> Tokenizer:

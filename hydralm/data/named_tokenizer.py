@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from hydralm.data.hub import hub_file
-from hydralm.data.tokenizer import SPEC_FILE, VOCABULARY_FILE, Tokenizer
+from hydralm.data.tokenizer import SPEC_FILE, Tokenizer, holds_saved_vocabulary
 from hydralm.errors import UserError
 from hydralm.model.settings import require
 
@@ -15,7 +15,7 @@ _USUAL_EOD_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]
 def named_tokenizer(name: str, eod_token: str | None) -> Tokenizer:
     path = Path(name).expanduser()
     folder = path.parent if path.name == SPEC_FILE else path
-    if eod_token is None and (folder / VOCABULARY_FILE).is_file():
+    if eod_token is None and holds_saved_vocabulary(folder):
         return Tokenizer.load(folder)
 
     spec_file, config_file = _locate(name)

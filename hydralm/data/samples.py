@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from hydralm.data.store import TokenStore
+from hydralm.data.text_bytes import added_spaces
 from hydralm.data.tokenizer import Tokenizer
 
 IGNORE_INDEX = -100
@@ -49,7 +50,8 @@ class _Run:
             position, offset, filled = position + 1, 0, filled + len(piece)
 
 
-def _pack(rows: Sequence[tuple[_Run, int]], seq_len: int, tokenizer: Tokenizer) -> Batch:
+def _pack(rows: Sequence[tuple[_Run, int]], seq_len: int, tokenizer: Tokenizer, spaces: int | None) -> Batch:
+    """`spaces` of the bytes that the targets spell are not in the text. None leaves the bytes unknown."""
     tokens = np.full((len(rows), seq_len), tokenizer.eod, np.int64)
     targets = np.full_like(tokens, IGNORE_INDEX)
     for row, (run, start) in enumerate(rows):
@@ -58,7 +60,7 @@ def _pack(rows: Sequence[tuple[_Run, int]], seq_len: int, tokenizer: Tokenizer) 
     doc_ids = np.zeros(tokens.shape, np.int32)
     # Padding is one more document, however long it is.
     np.cumsum((tokens[:, 1:] == tokenizer.eod) & scored[:, :-1], axis=1, out=doc_ids[:, 1:])
-    target_bytes = int(tokenizer.token_bytes[targets[scored]].sum())
+    target_bytes = 0 if spaces is None else int(tokenizer.token_bytes[targets[scored]].sum()) - spaces
     return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), torch.from_numpy(doc_ids), target_bytes)
 
 
@@ -77,12 +79,14 @@ class TrainSamples:
         self._stores = stores
         self._tokenizer = tokenizer
         self._seed = seed
+        # Only validation pays for checking each document against its text.
+        self._spaces = 0 if tokenizer.keeps_text and not tokenizer.adds_space else None
         self._shares_of_rest = [share / sum(shares[source:]) for source, share in enumerate(shares)]
-        # Two epochs a source, since a batch can straddle them.
+        # Two epochs per source, since a batch can straddle them.
         self._epoch = lru_cache(maxsize=2 * len(stores))(self._shuffle)
 
     def batch(self, indices: range) -> Batch:
-        return _pack([self._row(index) for index in indices], self.seq_len, self._tokenizer)
+        return _pack([self._row(index) for index in indices], self.seq_len, self._tokenizer, self._spaces)
 
     def _row(self, index: int) -> tuple[_Run, int]:
         if index < 0:
@@ -124,16 +128,26 @@ class ValidationSamples:
         self.seq_len = seq_len
         self._tokenizer = tokenizer
         self._rows: list[tuple[_Run, int]] = []
+        self._spaces: list[int] = []  # that the tokenizer put before the documents that start in each row
+        self._bytes_known = True
         for store, share in zip(stores, shares, strict=True):
             budget = store.validation_tokens if max_tokens is None else max(1, int(max_tokens * share))
             run = _Run(store, _documents_within(store, budget), budget)
-            self._rows += [(run, start) for start in range(0, run.length, seq_len)]
+            starts = range(0, run.length, seq_len)
+            self._rows += [(run, start) for start in starts]
+            spaces = added_spaces(store, run.documents, tokenizer) if self._bytes_known else None
+            if spaces is None:
+                self._bytes_known = False
+            else:
+                first_rows = run.starts[:-1][spaces > 0] // seq_len
+                self._spaces += np.bincount(first_rows, minlength=len(starts)).tolist()
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def batch(self, indices: range) -> Batch:
-        return _pack([self._rows[index] for index in indices], self.seq_len, self._tokenizer)
+        spaces = sum(self._spaces[index] for index in indices) if self._bytes_known else None
+        return _pack([self._rows[index] for index in indices], self.seq_len, self._tokenizer, spaces)
 
 
 def _documents_within(store: TokenStore, budget: int) -> np.ndarray:

@@ -12,7 +12,11 @@ KEY_TYPE = np.dtype("<u8")
 
 
 def text_key(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+    return bytes_key(text.encode())
+
+
+def bytes_key(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
 def position_keys(count: int) -> np.ndarray:

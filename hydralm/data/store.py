@@ -35,6 +35,7 @@ class TokenStore:
     keys: np.ndarray
     validation_fraction: float
     skipped: Mapping[str, int]
+    hashed_documents: int  # the keys of this many first documents are hashes of their whole text
 
     @cached_property
     def lengths(self) -> np.ndarray:

@@ -11,11 +11,16 @@ from typing import Any, SupportsInt
 import numpy as np
 import tokenizers
 
+from hydralm.data.bpe import byte_spellings
 from hydralm.errors import UserError
+from hydralm.files import write_atomically
 
 FORMAT_VERSION = 1
 SPEC_FILE = "tokenizer.json"
 VOCABULARY_FILE = "vocabulary.json"
+
+# Case, white space, a control character, and what each Unicode normal form would change.
+_PROBE = "Aa  b\t\n\n c\x1b \xe9 e\u0301 \ufb01\xa0\xb2 日本 🙂 z"
 
 
 class Tokenizer:
@@ -57,10 +62,19 @@ class Tokenizer:
         return tokenizer
 
     def save(self, folder: str | Path) -> None:
+        """Replaces a tokenizer that was saved here before, but no other file of the same names."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
+        spec_file = folder / SPEC_FILE
+        if (folder / VOCABULARY_FILE).exists() and not holds_saved_vocabulary(folder):
+            raise _in_the_way(folder / VOCABULARY_FILE)
+        if _holds_saved_spec(folder):
+            if self.spec is None:
+                spec_file.unlink()
+        elif self.spec is not None and spec_file.exists() and spec_file.read_bytes() != self.spec.encode():
+            raise _in_the_way(spec_file)
         if self.spec is not None:
-            (folder / SPEC_FILE).write_bytes(self.spec.encode())
+            write_atomically(spec_file, self.spec)
         saved = {
             "format_version": FORMAT_VERSION,
             "vocab_size": self.vocab_size,
@@ -68,7 +82,7 @@ class Tokenizer:
             "has_text": self.has_text,
             "fingerprint": self.fingerprint,
         }
-        (folder / VOCABULARY_FILE).write_text(json.dumps(saved, indent=2) + "\n")
+        write_atomically(folder / VOCABULARY_FILE, json.dumps(saved, indent=2) + "\n")
 
     @property
     def has_text(self) -> bool:
@@ -91,20 +105,51 @@ class Tokenizer:
     def decode(self, ids: Iterable[SupportsInt]) -> str:
         """The text without special tokens, or the ids as numbers when there are only ids."""
         kept = [token for token in map(int, ids) if token != self.eod]
-        return self._engine.decode(kept) if self.has_text else " ".join(map(str, kept))
+        if not self.has_text:
+            return " ".join(map(str, kept))
+        if not self._engine.has_byte_fallback:
+            return self._engine.decode(kept)
+        # For one broken character, the library replaces every byte token next to it.
+        text = self.spell(kept).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def spell(self, ids: Iterable[int]) -> bytes:
+        """The bytes that the tokens stand for, with the space that the tokenizer may have put first."""
+        return b"".join(self.spellings[token] for token in ids if token < self.vocab_size)
 
     def has_token(self, token: str) -> bool:
         return token in self._engine.vocab
 
     @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The names of the tokens that stand for no text, by id."""
+        added = json.loads(self.spec or "{}").get("added_tokens") or []
+        return {token["id"]: token["content"] for token in added if token["special"]}
+
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """The bytes of each id. They are empty for special tokens, and where the tokenizer does not say."""
+        known = self._engine.spellings() if self.has_text else {}
+        return [b"" if token == self.eod else known.get(token, b"") for token in range(self.vocab_size)]
+
+    @cached_property
     def token_bytes(self) -> np.ndarray:
-        """How many bytes of UTF-8 each id stands for: all 0 if the tokenizer loses some of the text."""
-        lengths = np.zeros(self.vocab_size, np.int64)
-        if self.has_text:
-            for token, length in self._engine.token_bytes().items():
-                lengths[token] = length
-        lengths[self.eod] = 0
-        return lengths
+        """How many bytes of UTF-8 each id stands for: all 0 unless the tokenizer can spell any byte."""
+        if self.has_text and (self._engine.is_byte_level or self._engine.has_byte_fallback):
+            return np.array([len(spelling) for spelling in self.spellings], np.int64)
+        return np.zeros(self.vocab_size, np.int64)
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether a space is put before a text's first word, as in Llama's tokenizer."""
+        return self.has_text and self.spell(self.encode("a")).startswith(b" ")
+
+    @cached_property
+    def keeps_text(self) -> bool:
+        """Whether a sample of awkward text comes back unchanged."""
+        if not self.token_bytes.any():
+            return False
+        return self.spell(self.encode(_PROBE)) == b" " * self.adds_space + _PROBE.encode()
 
     @cached_property
     def _engine(self) -> "_Engine":
@@ -124,6 +169,8 @@ class _Engine:
     def __init__(self, spec: str) -> None:
         self.spec = json.loads(spec) | {"padding": None, "truncation": None}
         self.added = self.spec.get("added_tokens") or []
+        self.is_byte_level = '"ByteLevel"' in json.dumps(self.spec.get("decoder"))
+        self.has_byte_fallback = bool(self.spec["model"].get("byte_fallback")) and not self.is_byte_level
         renamed = _hide_special_pieces(self.spec["model"], self.added)
         library: Any = tokenizers.Tokenizer.from_str(json.dumps(self.spec))
         if hasattr(library, "compile"):
@@ -136,14 +183,43 @@ class _Engine:
         self.decode: Callable[[list[int]], str] = library.decode
         self.vocab: dict[str, int] = {renamed.get(k, k): v for k, v in library.get_vocab().items()}
 
-    def token_bytes(self) -> dict[int, int]:
-        if '"ByteLevel"' in json.dumps(self.spec.get("decoder")):
-            lengths = {token: len(piece) for piece, token in self.vocab.items()}
-        elif self.spec["model"].get("byte_fallback"):
-            lengths = {token: _sentencepiece_bytes(piece) for piece, token in self.vocab.items()}
+    def spellings(self) -> dict[int, bytes]:
+        if self.is_byte_level:
+            # An added token is written as its text, and is put right below.
+            byte_of = {character: byte for byte, character in enumerate(byte_spellings())}
+            known = {
+                token: bytes(map(byte_of.__getitem__, piece))
+                for piece, token in self.vocab.items()
+                if byte_of.keys() >= set(piece)
+            }
+        elif self.has_byte_fallback or '"Metaspace"' in json.dumps(self.spec.get("decoder")):
+            known = {token: _sentencepiece_bytes(piece) for piece, token in self.vocab.items()}
         else:
             return {}
-        return lengths | {t["id"]: 0 if t["special"] else len(t["content"].encode()) for t in self.added}
+        for token in self.added:
+            text = token["content"] if self.is_byte_level else token["content"].replace("▁", " ")
+            known[token["id"]] = b"" if token["special"] else text.encode()
+        return known
+
+
+def holds_saved_vocabulary(folder: Path) -> bool:
+    """Whether the folder's vocabulary.json is one that `Tokenizer.save` wrote, and not a namesake."""
+    try:
+        saved = json.loads((folder / VOCABULARY_FILE).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(saved, dict) and saved.keys() >= {"format_version", "eod", "has_text", "fingerprint"}
+
+
+def _holds_saved_spec(folder: Path) -> bool:
+    try:
+        return Tokenizer.load(folder).has_text
+    except UserError:
+        return False
+
+
+def _in_the_way(path: Path) -> UserError:
+    return UserError(f"{path} is not as hydralm saved it, and would be lost. Move it, or use another folder.")
 
 
 def _ids(encoding: Any) -> np.ndarray:
@@ -152,8 +228,9 @@ def _ids(encoding: Any) -> np.ndarray:
     return np.array(encoding.ids, np.int64) if exporter is None else np.from_dlpack(exporter)
 
 
-def _sentencepiece_bytes(piece: str) -> int:
-    return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", piece) else len(piece.replace("▁", " ").encode())
+def _sentencepiece_bytes(piece: str) -> bytes:
+    byte = re.fullmatch(r"<0x([0-9A-F]{2})>", piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
 
 def _hide_special_pieces(model: dict[str, Any], added: list[dict[str, Any]]) -> dict[str, str]:

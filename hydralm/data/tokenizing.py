@@ -47,9 +47,9 @@ def tokenize(
     entry, facts = cache.entry("tokens", key, partial(_write_entry, source, tokenizer))
     shard = Shard.open(IndexedFile(entry / _PREFIX), entry, facts["content"])
     keys = np.fromfile(entry / _KEYS_FILE, KEY_TYPE)
-    return TokenStore(
-        source.name, [shard], keys, validation_fraction, facts["skipped"] | source.skipped_files
-    )
+    last_is_cut = len(shard.file.tokens) == source.config.max_tokens
+    skipped = facts["skipped"] | source.skipped_files
+    return TokenStore(source.name, [shard], keys, validation_fraction, skipped, len(keys) - last_is_cut)
 
 
 def _write_entry(source: TextSource, tokenizer: Tokenizer, entry: Path) -> Facts:

@@ -16,6 +16,31 @@ def stories(count, seed=0, longest=40, words=WORDS):
     return [f"{n} " + " ".join(rng.choices(words, k=rng.randint(1, longest))) for n in range(count)]
 
 
+def llama_spec(*normalizers):
+    """Like Llama 2's: a space before the text, and a token for each byte that no piece covers."""
+    pieces = ["<unk>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁the", "▁t", "▁th", "▁the"]
+    flags = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    spaces = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    model = {"type": "BPE", "unk_token": "<unk>", "byte_fallback": True, "merges": ["▁ t", "▁t h", "▁th e"]}
+    spec = {
+        "version": "1.0",
+        "added_tokens": [{"id": n, "content": pieces[n], **flags} for n in range(2)],
+        "normalizer": {"type": "Sequence", "normalizers": [*normalizers, *spaces]},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": model | {"vocab": {piece: n for n, piece in enumerate(pieces)}},
+    }
+    return json.dumps(spec)
+
+
 def json_lines(texts):
     return "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
 

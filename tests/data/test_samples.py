@@ -8,10 +8,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydralm.data import IGNORE_INDEX, DataConfig, SourceConfig, prepare
+from hydralm.data import IGNORE_INDEX, DataConfig, SourceConfig, Tokenizer, prepare
 from hydralm.data.split import held_out, position_keys
 from hydralm.errors import UserError
-from tests.data.support import VOCAB_SIZE, json_lines, stored_documents, stories, write
+from tests.data.support import (
+    VOCAB_SIZE,
+    json_lines,
+    llama_spec,
+    stored_documents,
+    stored_texts,
+    stories,
+    write,
+)
 
 TEXTS = stories(120)
 
@@ -155,3 +163,42 @@ def test_everything_can_be_held_out_for_evaluation(tmp_path, prepared, corpus):
     assert sorted(held_out_texts(everything)) == sorted(TEXTS)
     with pytest.raises(UserError, match="leaves nothing to train on"):
         everything.train_samples(8, seed=0)
+
+
+def validation_bytes(corpus, seq_len=7):
+    samples = corpus.validation_samples(seq_len)
+    return sum(samples.batch(range(row, row + 1)).target_bytes for row in range(len(samples)))
+
+
+@pytest.mark.parametrize("style", ["llama", "byte level"])
+def test_a_space_that_the_tokenizer_adds_is_not_a_byte_of_the_text(tmp_path, prepared, corpus, style):
+    prefixed = corpus.tokenizer.spec.replace('"add_prefix_space": false', '"add_prefix_space": true')
+    tokenizer = Tokenizer.from_spec(llama_spec() if style == "llama" else prefixed, ["</s>"])
+    texts = [*TEXTS, " indented", "  more"]
+    scored = prepared(
+        write(tmp_path / "a.jsonl", json_lines(texts)), given=tokenizer, validation_fraction=1.0
+    )
+    assert tokenizer.adds_space
+    assert validation_bytes(scored) == len("".join(texts).encode())
+
+
+def test_bytes_are_counted_without_the_text_too(tmp_path, prepared):
+    settings = {"given": Tokenizer.from_spec(llama_spec(), ["</s>"]), "validation_fraction": 1.0}
+    cut = prepared(
+        write(tmp_path / "a.jsonl", json_lines(["the one", "the other"])), max_tokens=8, **settings
+    )
+    assert stored_texts(cut) == ["the one", "the"]
+    assert validation_bytes(cut) == 10
+    assert validation_bytes(prepared(next(tmp_path.rglob("tokens.idx")), "indexed", **settings)) == 10
+
+
+@pytest.mark.parametrize(("normalizer", "text"), [("Lowercase", "The"), ("NFKC", "x²"), ("NFC", "e\u0301")])
+def test_a_tokenizer_that_loses_text_counts_no_bytes(tmp_path, prepared, capsys, normalizer, text):
+    tokenizer = Tokenizer.from_spec(llama_spec({"type": normalizer}), ["</s>"])
+    settings = {"given": tokenizer, "validation_fraction": 1.0}
+    assert (
+        validation_bytes(prepared(write(tmp_path / "a.jsonl", json_lines([*TEXTS, text])), **settings)) == 0
+    )
+    assert "the tokenizer loses text" in capsys.readouterr().err
+    assert validation_bytes(prepared(next(tmp_path.rglob("tokens.idx")), "indexed", **settings)) == 0
+    assert validation_bytes(prepared(write(tmp_path / "b.jsonl", json_lines(["the", "x"])), **settings)) == 4

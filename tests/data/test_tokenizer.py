@@ -11,7 +11,7 @@ from hydralm.data.bpe import EOD_TOKEN, _merges, train_bpe
 from hydralm.data.named_tokenizer import named_tokenizer
 from hydralm.errors import UserError
 from hydralm.model.settings import SettingError
-from tests.data.support import VOCAB_SIZE, json_lines, stored_documents, stories, write
+from tests.data.support import VOCAB_SIZE, json_lines, llama_spec, stored_documents, stories, write
 
 
 @pytest.fixture(scope="module")
@@ -144,3 +144,36 @@ def test_a_passed_tokenizer_comes_before_the_named_one(tmp_path, prepared, token
         [97, 98, eod],
         [98, 97, eod],
     ]
+
+
+def test_a_broken_character_does_not_swallow_its_neighbours():
+    tokenizer = Tokenizer.from_spec(llama_spec(), ["</s>"])
+    ids = tokenizer.encode("the 日本語")
+    assert tokenizer.decode(ids) == "the 日本語"
+    del ids[-4]
+    assert tokenizer.decode(ids) == "the 日\ufffd語"
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "vocabulary.json"])
+@pytest.mark.parametrize("content", ['{"cat": 0}', "[1]", "words"])
+@pytest.mark.parametrize("saved_before", [False, True])
+def test_saving_never_overwrites_a_users_file(tmp_path, tokenizer, name, content, saved_before):
+    if saved_before:
+        tokenizer.save(tmp_path)
+    write(tmp_path / name, content)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(UserError, match=f"{name} is not as hydralm saved it"):
+        tokenizer.save(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_saving_replaces_a_saved_tokenizer(tmp_path, tokenizer):
+    for saved in (tokenizer, Tokenizer.from_spec(llama_spec(), []), Tokenizer(None, 9, 8), tokenizer):
+        saved.save(tmp_path)
+        assert Tokenizer.load(tmp_path).fingerprint == saved.fingerprint
+
+
+def test_a_users_vocabulary_beside_a_named_tokenizer_is_not_ours(tmp_path):
+    write(tmp_path / "tokenizer.json", llama_spec())
+    write(tmp_path / "vocabulary.json", '["the"]')
+    assert named_tokenizer(str(tmp_path), None).eod == 1
