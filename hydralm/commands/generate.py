@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from hydralm.console import console
 from hydralm.inference.arguments import MODEL_KEYS, explaining_out_of_memory, new_parser, parse
-from hydralm.inference.sampling import MAX_TOKENS, Sampling
-from hydralm.model.settings import require_positive
+from hydralm.inference.sampling import MAX_TOKENS, MAX_TOKENS_LIMIT, Sampling, check_max_tokens
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = new_parser("generate", __doc__)
     add = parser.add_argument
     add("--prompt", action="append", metavar="TEXT", help="how the document starts; repeat it for a batch")
-    add("--max-tokens", type=int, default=MAX_TOKENS, metavar="N", help="default: %(default)s")
+    limits = f"at most {MAX_TOKENS_LIMIT:,}; default: %(default)s"
+    add("--max-tokens", type=int, default=MAX_TOKENS, metavar="N", help=limits)
     add("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token; default: 1")
     add("--top-k", type=int, metavar="K", help="choose among the K likeliest tokens")
     add("--top-p", type=float, default=1.0, metavar="P", help="choose among the fewest that add up to P")
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--compile", action="store_true", help="compile the step first, for faster tokens")
     options, config = parse(parser, arguments, MODEL_KEYS)
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
-    require_positive("max_tokens", options.max_tokens)
+    check_max_tokens(options.max_tokens)
     prompts = options.prompt or [""]
 
     # Megatron takes seconds to import: mistakes come first.

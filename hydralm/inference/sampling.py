@@ -1,14 +1,15 @@
 """From logits to tokens, in static shapes and with no random state: a CUDA graph can hold it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from hydralm.model.settings import require, require_non_negative
+from hydralm.model.settings import require, require_non_negative, require_positive
 
 MAX_TOKENS = 256  # unless the caller says otherwise
+MAX_TOKENS_LIMIT = 1_000_000  # the key/value cache and the random numbers are allocated up front
 NO_TOKEN = -1  # what a row of logits that are not finite gives
 
 
@@ -28,8 +29,22 @@ class Sampling:
         require_non_negative("seed", self.seed or 0)
 
 
+@dataclass(frozen=True)
+class ConstrainedSampling(Sampling):
+    """Never chooses a banned token. Change `banned` in place: a CUDA graph holds its address."""
+
+    banned: Tensor = field(kw_only=True)  # bool [batch, vocabulary]
+
+
+def check_max_tokens(max_tokens: int) -> None:
+    require_positive("max_tokens", max_tokens)
+    require(max_tokens <= MAX_TOKENS_LIMIT, "max_tokens", max_tokens, f"must be at most {MAX_TOKENS_LIMIT:,}")
+
+
 def choose_tokens(logits: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
     """One token for each row of logits [batch, vocabulary], given float64 `draws` [batch] from [0, 1)."""
+    if isinstance(sampling, ConstrainedSampling):
+        logits = logits.masked_fill(sampling.banned, -math.inf)
     best, likeliest = logits.max(-1, keepdim=True)
     tokens = likeliest if sampling.temperature == 0 else _draw(logits, best, draws[:, None], sampling)
     return tokens.where(best.abs() < math.inf, NO_TOKEN).squeeze(1)

@@ -1,17 +1,19 @@
 """From prompts to text."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import overload
 
+import torch
+
 from hydralm.data import Tokenizer
-from hydralm.errors import UserError
 from hydralm.inference.decoder import Decoder
-from hydralm.inference.sampling import MAX_TOKENS, Sampling
-from hydralm.model.settings import require_positive
+from hydralm.inference.prompts import UNFINISHED_CHARACTER, Prompt, encode_prompt
+from hydralm.inference.sampling import MAX_TOKENS, ConstrainedSampling, Sampling, check_max_tokens
 from hydralm.model.stack import HydraLM
 
 DEFAULT_SAMPLING = Sampling()
-UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 @overload
@@ -66,12 +68,14 @@ def stream(
     """As `generate`, a token at a time: the text that each prompt has gained, which may be empty."""
     if isinstance(prompts, str):
         raise TypeError("stream takes a list of prompts: pass [prompt]")
-    require_positive("max_tokens", max_tokens)
+    check_max_tokens(max_tokens)
     if not prompts:
         return iter(())
-    ids = [_encode(tokenizer, prompt) for prompt in prompts]
-    decoder = Decoder(model, ids, max_tokens, sampling, compile=compile)
-    return _texts(decoder, [Continuation(tokenizer, prompt) for prompt in ids])
+    encoded = [encode_prompt(tokenizer, prompt) for prompt in prompts]
+    sampling = _constrained(sampling, encoded, model)
+    steps = max_tokens + any(prompt.tail for prompt in encoded)
+    decoder = Decoder(model, [prompt.ids for prompt in encoded], steps, sampling, compile=compile)
+    return _texts(decoder, sampling, tokenizer, encoded, max_tokens)
 
 
 def closing_sample(model: HydraLM, tokenizer: Tokenizer) -> str:
@@ -79,20 +83,38 @@ def closing_sample(model: HydraLM, tokenizer: Tokenizer) -> str:
     return generate(model, tokenizer, "", max_tokens=48, sampling=Sampling(0.8, top_k=50, seed=0))
 
 
-def _encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"The prompt {prompt!a} is not valid UTF-8. Convert it first.") from None
-    # In training, every document begins with the end of the one before.
-    return [tokenizer.eod, *(tokenizer.encode(prompt) if prompt else [])]
+def _constrained(sampling: Sampling, prompts: list[Prompt], model: HydraLM) -> Sampling:
+    """Bans the first tokens that would contradict the end of a prompt."""
+    if not any(prompt.tail for prompt in prompts):
+        return sampling
+    banned = torch.zeros(len(prompts), model.config.vocab_size, dtype=torch.bool)
+    for row, prompt in zip(banned, prompts, strict=True):
+        if prompt.tail:
+            row.fill_(True)[list(prompt.first_tokens)] = False
+    return ConstrainedSampling(**asdict(sampling), banned=banned.to(model.device))
 
 
-def _texts(decoder: Decoder, rows: list["Continuation"]) -> Iterator[list[str]]:
-    while not all(row.ended for row in rows):
+def _texts(
+    decoder: Decoder, sampling: Sampling, tokenizer: Tokenizer, prompts: list[Prompt], max_tokens: int
+) -> Iterator[list[str]]:
+    rows = [Continuation(tokenizer, prompt.ids, prompt.tail_characters) for prompt in prompts]
+    tokens = decoder.step()
+    if isinstance(sampling, ConstrainedSampling):
+        sampling.banned.zero_()
+    # A first token that only restores the end of the prompt is not a new one.
+    limits = [
+        max_tokens + (bool(prompt.tail) and tokenizer.spellings[token] == prompt.tail)
+        for prompt, token in zip(prompts, tokens, strict=True)
+    ]
+    for count in itertools.count(1):
+        texts = [
+            row.add(token, count == limit) for row, token, limit in zip(rows, tokens, limits, strict=True)
+        ]
+        if count > 1 or min(limits) == max_tokens:
+            yield texts
+        if all(row.ended for row in rows):
+            return
         tokens = decoder.step()
-        last = decoder.steps_done == decoder.max_tokens
-        yield [row.add(token, last) for row, token in zip(rows, tokens, strict=True)]
 
 
 class Continuation:
@@ -100,10 +122,12 @@ class Continuation:
 
     A token cannot be decoded alone: it may be part of a character, and some tokenizers space it
     according to what came before. So the tokens that gave the last text are decoded with it.
+    The first `repeated` characters are the end of the prompt, and are left out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], repeated: int = 0) -> None:
         self.ended = False
+        self._repeated = repeated
         self._tokenizer = tokenizer
         self._context = list(prompt)
         self._waiting: list[int] = []
@@ -118,4 +142,5 @@ class Continuation:
         if not self.ended and (not text or text.endswith(UNFINISHED_CHARACTER)):
             return ""
         self._context, self._waiting = self._waiting, []
+        text, self._repeated = text[self._repeated :], 0
         return text

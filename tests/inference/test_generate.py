@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 import hydralm
 from hydralm.cli import main
+from hydralm.data.bpe import EOD_TOKEN, train_bpe
 from hydralm.inference.decoder import Decoder
+from hydralm.inference.prompts import encode_prompt
 from hydralm.inference.text import Continuation, closing_sample
 from hydralm.model.regions import compile_model, compiled_graphs
+from tests.data.support import llama_spec
 from tests.support.models import tiny_model
 
 GREEDY = hydralm.Sampling(temperature=0)
@@ -43,12 +46,77 @@ def test_spaces_survive_a_tokenizer_that_drops_the_first_one():
     assert streamed(hydralm.Tokenizer.from_spec(spec, []), [0], [1, 2, 0]) == [" b", "c", " a"]
 
 
+def test_text_after_a_broken_character_is_streamed():
+    tokenizer = hydralm.Tokenizer.from_spec(llama_spec(), ["</s>"])
+    tokens = tokenizer.encode("日本語 the")
+    del tokens[3]
+    assert "".join(streamed(tokenizer, [], tokens)) == "\ufffd本語 the"
+
+
+@pytest.fixture(scope="module")
+def tokenizers():
+    code = "def main():\n    return the cat\n        cats 猫\n"
+    specs = {"byte level": train_bpe([code], 300), "llama": llama_spec()}
+    return {name: hydralm.Tokenizer.from_spec(spec, [EOD_TOKEN, "</s>"]) for name, spec in specs.items()}
+
+
+@pytest.mark.parametrize(
+    ("style", "prompt", "rest"),
+    [
+        ("byte level", "return the ", "cat"),
+        ("byte level", "return the cat", "s"),
+        ("byte level", "def main():\n    ", "return"),
+        ("byte level", "def main():\n", "    return"),
+        ("llama", "the ", "the"),
+        ("llama", "th", "e"),
+        ("llama", " ", "the"),
+    ],
+)
+def test_a_prompt_can_go_on_as_training_tokenized_it(tokenizers, style, prompt, rest):
+    tokenizer = tokenizers[style]
+    whole = [tokenizer.eod, *tokenizer.encode(prompt + rest)]
+    encoded = encode_prompt(tokenizer, prompt)
+    assert encoded.ids == whole[: len(encoded.ids)]
+    following = whole[len(encoded.ids) :]
+    assert following[0] in encoded.first_tokens
+    row = Continuation(tokenizer, encoded.ids, encoded.tail_characters)
+    assert "".join(map(row.add, following)) == rest
+
+
+@pytest.mark.parametrize("style", ["byte level", "llama"])
+@settings(max_examples=60)
+@given(st.text("the ca\n\t猫", min_size=1, max_size=6))
+def test_no_first_token_changes_the_prompt(tokenizers, style, prompt):
+    tokenizer = tokenizers[style]
+    encoded = encode_prompt(tokenizer, prompt)
+    assert encoded.tail or tokenizer.decode(encoded.ids) == prompt
+    for token in encoded.first_tokens:
+        gained = Continuation(tokenizer, encoded.ids, encoded.tail_characters).add(token, last=True)
+        assert prompt + gained == tokenizer.decode([*encoded.ids, token])
+
+
+@pytest.mark.parametrize("prompt", ["the ", "the cat", "def main():\n    ", "猫"])
+@torch.no_grad()
+def test_only_the_first_token_is_constrained_and_only_new_ones_count(tokenizers, prompt):
+    tokenizer = tokenizers["byte level"]
+    model = tiny_model(f"model.vocab_size={tokenizer.vocab_size}")
+    encoded = encode_prompt(tokenizer, prompt)
+    ids, new = list(encoded.ids), 0
+    allowed = encoded.first_tokens
+    while new < 3:
+        logits = model(torch.tensor([ids]))[0, -1]
+        ids.append(max(allowed or range(len(logits)), key=logits.__getitem__))
+        allowed, new = (), new + (tokenizer.decode(ids) != prompt)
+    text = hydralm.generate(model, tokenizer, prompt, max_tokens=3, sampling=GREEDY)
+    assert prompt + text == tokenizer.decode(ids)
+
+
 def test_each_row_stops_at_the_end_of_its_document(loaded, monkeypatch):
     model, tokenizer = loaded
     (a,), (b,), eod = tokenizer.encode("a"), tokenizer.encode("b"), tokenizer.eod
     steps = iter([[a, b], [eod, b], [a, eod]])
     monkeypatch.setattr(Decoder, "step", lambda self: next(steps))
-    assert list(hydralm.stream(model, tokenizer, ["x", "y"])) == [["a", "b"], ["", "b"], ["", ""]]
+    assert list(hydralm.stream(model, tokenizer, ["", ""])) == [["a", "b"], ["", "b"], ["", ""]]
 
 
 def test_a_batch_gives_each_prompt_the_text_it_gets_alone(run):
@@ -102,6 +170,7 @@ def test_a_closed_pipe_ends_the_command_quietly(export, monkeypatch, capsys):
     [
         (["--top-p", "2"], "top_p=2.0 must be"),
         (["--max-tokens", "0"], "max_tokens=0 must be"),
+        (["--max-tokens", "1000001"], "max_tokens=1000001 must be at most 1,000,000"),
         (["--prompt", "caf\udce9"], "not valid UTF-8"),
         (["hello"], "neither an option nor KEY=VALUE"),
         (["model.width=32"], "model.width has no effect on `hydralm generate`"),

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
+from hydralm.inference.sampling import NO_TOKEN, ConstrainedSampling, Sampling, choose_tokens
 from hydralm.model.settings import SettingError
 
 DRAWS = 2000
@@ -65,3 +65,13 @@ def test_logits_that_are_not_finite_give_no_token(sampling):
 def test_a_bad_setting_is_named(name, value):
     with pytest.raises(SettingError, match=f"{name}={value}"):
         Sampling(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, {1, 3}), ({"top_k": 3}, {1, 3}), ({"top_p": 0.5}, {1}), ({"temperature": 0}, {1})],
+)
+def test_banned_tokens_are_removed_before_the_other_filters(options, expected):
+    logits, draws = torch.tensor([9.0, 1, 8, 0, 7]).expand(50, -1), torch.arange(50).double() / 50
+    sampling = ConstrainedSampling(**options, banned=logits > 5)
+    assert set(choose_tokens(logits, draws, sampling).tolist()) == expected
