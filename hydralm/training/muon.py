@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hydralm.kernels.muon import POLYNOMIALS, Part, Rule, Scalars, prepare, reference
+from hydralm.kernels.muon import POLYNOMIALS, Part, Rule, Scalars, iteration_dtype, prepare, reference
 from hydralm.kernels.muon.op import BATCH_ELEMENTS
 from hydralm.kernels.muon.reference import ITERATIONS
 from hydralm.parallel.tensors import shard_count
@@ -45,7 +45,8 @@ class Muon:
             raise ValueError(f"{polynomial!r} is not a polynomial of Muon. Use one of: {known}.")
         if beta2 is not None and not 0 <= beta2 < 1:
             raise ValueError(f"Muon's beta2 must be at least 0 and below 1, not {beta2}")
-        rule = Rule(polynomial, beta2, cautious)
+        device = matrices[0].shard.device if matrices else torch.device("cpu")
+        rule = Rule(iteration_dtype(device), polynomial, beta2, cautious)
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         local: list[Part] = []
         by_rows = defaultdict(list)

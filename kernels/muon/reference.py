@@ -52,6 +52,7 @@ class Part(NamedTuple):
 
 
 class Rule(NamedTuple):
+    dtype: torch.dtype  # of the iteration
     polynomial: str = "newton_schulz"
     beta2: float | None = None
     cautious: bool = False
@@ -66,12 +67,12 @@ class Scalars(NamedTuple):
     grad_scale: Tensor
     found_inf: Tensor
 
-    def unless_skipped(self, value: Tensor | float) -> Tensor:
+    def unless_skipped(self, value: Tensor) -> Tensor:
         return torch.where(self.found_inf == 0, value, 0.0)
 
 
 def iteration_dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
 def update(parts: Sequence[Part], rule: Rule, scalars: Scalars) -> None:
@@ -95,22 +96,24 @@ def nesterov(parts: Sequence[Part], scalars: Scalars) -> Tensor:
 
 def precondition(updates: Tensor, variance: Tensor | None, rule: Rule, scalars: Scalars) -> Tensor:
     """The steps at a learning rate of 1. With `rule.beta2`, this advances `variance` in place."""
-    steps = orthogonalise(updates, rule.polynomial).float()
+    steps = orthogonalise(updates, rule.polynomial, rule.dtype).to(updates.dtype)
     if variance is not None and rule.beta2 is not None:
         squares = steps.square().mean(-1, keepdim=True)
-        variance.lerp_(squares, scalars.unless_skipped(1 - rule.beta2))
+        variance.lerp_(squares, scalars.unless_skipped(squares.new_full((), 1 - rule.beta2)))
         floored = variance.clamp(min=VARIANCE_FLOOR)
         before, after = squares.sum(1, keepdim=True), (squares / floored).sum(1, keepdim=True)
         steps *= floored.rsqrt() * (before / after.clamp(min=SQUARES_FLOOR)).sqrt()
     return steps.mul_(UPDATE_RMS * max(updates.shape[1:]) ** 0.5)
 
 
-def orthogonalise(matrices: Tensor, polynomial: str = "newton_schulz") -> Tensor:
+def orthogonalise(
+    matrices: Tensor, polynomial: str = "newton_schulz", dtype: torch.dtype | None = None
+) -> Tensor:
     """Approximately U·Vᵀ for each U·S·Vᵀ in a [count, rows, columns] stack."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT, polynomial).mT
+        return orthogonalise(matrices.mT, polynomial, dtype).mT
     x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + NORM_EPS)
-    x = x.to(iteration_dtype(x.device))
+    x = x.to(dtype or iteration_dtype(x.device))
     for linear, cubic, quintic in POLYNOMIALS[polynomial]:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
