@@ -20,6 +20,7 @@ from hydralm.model.settings import SettingError
 from hydralm.parallel.layout import plan_layout
 from hydralm.training import trainer
 from hydralm.training.trainer import Trainer
+from tests.support.numerics import assert_close
 from tests.support.runs import PROCESSES, column, saved_tensors
 
 COMMON = ["train.steps=5", "checkpoint.every=3", "logger.health_every=2"]
@@ -95,7 +96,14 @@ def assert_matches(run_dir, expected_dir):
     summaries = [json.loads((folder / "summary.json").read_text()) for folder in (run_dir, expected_dir)]
     for key in ("step", "val_loss", "val_bits_per_byte", "parameters"):
         assert summaries[0][key] == pytest.approx(summaries[1][key], rel=1e-4), key
-    torch.testing.assert_close(saved_tensors(run_dir), saved_tensors(expected_dir), rtol=1e-2, atol=2e-3)
+    saved, expected = saved_tensors(run_dir), saved_tensors(expected_dir)
+    torch.testing.assert_close(saved, expected, rtol=1e-2, atol=2e-3)
+    # Most of the optimizer's state is far below that atol, so each tensor is also held to its own norm.
+    states = [name for name in expected if name.startswith("optimizer.")]
+    assert states
+    for name in states:
+        assert expected[name].any(), name
+        assert_close(saved[name], expected[name], 1e-3, name)
 
 
 def rewound(run_dir, copy):
