@@ -11,10 +11,37 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
+def documents(manual, key):
+    """Whether `manual` gives the whole key, or its last part where the rest is plain from the context."""
+    prefix, _, leaf = (re.escape(part) for part in key.rpartition("."))
+    if not prefix:
+        return bool(re.search(rf"`{leaf}[`=]", manual))
+    whole = rf"(?<![\w.]){prefix}\.{leaf}\b"
+    after_a_sibling = rf"`{prefix}\.\w+`(?:(?:,| and) `\.\w+`)*(?:,| and) `\.{leaf}`"  # `a.b`, `.c` and `.d`
+    return bool(re.search(f"{whole}|{after_a_sibling}", manual)) or any(
+        re.search(rf"`{prefix}(\.\*?)?`", section) and re.search(f"`{leaf}`", section)
+        for section in re.split(r"^#+ ", manual, flags=re.MULTILINE)
+    )
+
+
 def test_the_manual_names_every_setting():
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    names = {key: key.rpartition(".")[2] for key in flatten(RunConfig())}
-    assert [key for key, name in names.items() if not re.search(rf"[`.]{name}\b", manual)] == []
+    assert [key for key in flatten(RunConfig()) if not documents(manual, key)] == []
+
+
+@pytest.mark.parametrize(
+    ("manual", "expected"),
+    [
+        ("Set `model.mlp.width=8`.", True),
+        ("`model.mlp.gate`, `.bias` and `.width`", True),
+        ("## MLP\nUnder `model.mlp`:\n\n| `width` | the hidden width |", True),
+        ("`model.width` and `model.moe.width`", False),
+        ("`model.mlp.gate`; `model.moe.experts`, `.width`", False),
+        ("## MLP\nSee `model.mlp`.\n## Experts\nUnder `model.moe`: `width`", False),
+    ],
+)
+def test_a_setting_is_not_documented_by_a_namesake(manual, expected):
+    assert documents(manual, "model.mlp.width") == expected
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
