@@ -1,4 +1,4 @@
-# Existing Megatron .bin/.idx files, read where they lie.
+# Existing token files, read where they lie: Megatron's .bin/.idx, or nanoGPT's or llm.c's .bin.
 kind: indexed
-path: null  # their common prefix, a folder of them or a glob
+path: null  # a .bin file, Megatron's common prefix, a folder or a glob
 tokenizer: null  # the one that made them; without it there is no text and no bits per byte

@@ -1,16 +1,17 @@
 """A cache of folders, each of which appears whole or not at all."""
 
+import errno
+import fcntl
 import hashlib
 import json
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import IO, Any
 
 from hydralm.console import console
 from hydralm.errors import UserError
@@ -23,6 +24,10 @@ MANIFEST = "manifest.json"
 _LARGE_FILE_BYTES = 64 << 20
 # A file written this recently could change again within the same tick of a coarse file system clock.
 _SETTLED_SECONDS = 2.0
+_SILENT_WAIT_SECONDS = 10
+_ABANDONED_SECONDS = 24 * 3600
+# As from Lustre without `flock`, NFS without its lock daemon, and some FUSE file systems.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 Facts = dict[str, Any]
 
@@ -49,9 +54,12 @@ class Cache:
             return folder, facts
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            with _locked(folder):
+            with _locked(folder) as held:
                 facts = _facts_if_whole(folder)
-                return folder, _build(folder, build) if facts is None else facts
+                if facts is None:
+                    _clear_remains(folder, held)
+                    facts = _build(folder, build)
+                return folder, facts
         except OSError as error:
             raise UserError(
                 f"Cannot write the token cache in {self.root}: {error.strerror or error}. "
@@ -103,24 +111,49 @@ def _facts_if_whole(folder: Path) -> Facts | None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=10)
-    except Timeout:
-        console.print(f"Waiting for another process to finish preparing {folder}")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def _locked(folder: Path) -> Iterator[bool]:
+    """Yields whether the file system has locks. They only save work: an entry is right without them.
+
+    `filelock` would fall back to a marker file, which a killed job on another node leaves for good.
+    """
+    with folder.with_suffix(".lock").open("a") as file:
+        try:
+            _acquire(file, folder)
+            held = True
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            held = False
+        yield held
+
+
+def _acquire(file: IO[str], folder: Path) -> None:
+    deadline = time.monotonic() + _SILENT_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.05)
+    console.print(f"Waiting for another process to finish preparing {folder}")
+    return fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def _draft_prefix(folder: Path) -> str:
+    return f"{folder.name}.partial-{digest(socket.gethostname())[:8]}-"
+
+
+def _clear_remains(folder: Path, locked: bool) -> None:
+    """Remove the drafts of killed processes. A lock may bind only this host: other drafts must be old."""
+    for draft in folder.parent.glob(f"{folder.name}.partial-*"):
+        with suppress(OSError):  # its owner may be moving it
+            idle = time.time() - max(path.stat().st_mtime for path in [draft, *draft.rglob("*")])
+            if idle > _ABANDONED_SECONDS or (locked and draft.name.startswith(_draft_prefix(folder))):
+                shutil.rmtree(draft)
 
 
 def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
-    # Under the lock, these can only be damaged, or left by a process that was killed.
-    for remains in [folder, *folder.parent.glob(f"{folder.name}.partial-*")]:
-        shutil.rmtree(remains, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=f"{folder.name}.partial-", dir=folder.parent) as private:
+    if folder.exists() and _facts_if_whole(folder) is None:
+        shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=_draft_prefix(folder), dir=folder.parent) as private:
         # The temporary folder is the owner's alone; one made inside it has the usual permissions.
         draft = Path(private) / "draft"
         draft.mkdir()
@@ -130,5 +163,11 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         for file in draft.iterdir():
             sync(file)
-        draft.rename(folder)
+        try:
+            draft.rename(folder)
+        except OSError:
+            theirs = _facts_if_whole(folder)  # of a process that the lock did not keep out
+            if theirs is None:
+                raise
+            return theirs
     return facts

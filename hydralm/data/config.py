@@ -7,7 +7,8 @@ from pathlib import Path
 
 from hydralm.model.settings import SettingError, require, require_choice, require_positive
 
-FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
+FORMATS = ("text", "code", "json", "jsonl", "csv", "tsv", "parquet")
+TOKEN_TYPES = ("uint16", "uint32")
 TEXT_UNITS = ("auto", "file", "passage", "paragraph", "line")
 
 _TEXT_SETTINGS = ("max_tokens", "max_document_mb")
@@ -15,14 +16,14 @@ _FILE_SETTINGS = ("format", "encoding", "delimiter", "quoted", "text_unit")
 _SETTINGS_OF_KIND = {
     "stdlib": _TEXT_SETTINGS,
     "packages": _TEXT_SETTINGS,
-    "files": ("path", "column", *_FILE_SETTINGS, *_TEXT_SETTINGS),
+    "files": ("path", "exclude", "column", *_FILE_SETTINGS, *_TEXT_SETTINGS),
     "hf": ("path", "column", "config", "split", "revision", *_TEXT_SETTINGS),
-    "indexed": ("path",),
+    "indexed": ("path", "exclude", "dtype"),
 }
 _PATH_OF_KIND = {
     "files": "a file, a folder or a glob",
     "hf": "a data set on the hub, or a local folder",
-    "indexed": "a Megatron .bin/.idx pair, a folder of them or a glob",
+    "indexed": "a .bin file of tokens, a folder of them or a glob",
 }
 
 
@@ -46,6 +47,10 @@ class SourceConfig:
     config: str | None = None
     split: str = "train"
     revision: str | None = None
+
+    # Keyword-only, so that the positions of DataConfig's own fields stay.
+    exclude: str | None = field(default=None, kw_only=True)  # a glob of files and folders to leave out
+    dtype: str | None = field(default=None, kw_only=True)  # of token files that do not say; None is uint16
 
 
 @dataclass
@@ -118,6 +123,8 @@ def _check_source(key: str, source: SourceConfig) -> None:
     require_choice(f"{key}.text_unit", source.text_unit, TEXT_UNITS)
     if source.format is not None:
         require_choice(f"{key}.format", source.format, FORMATS)
+    if source.dtype is not None:
+        require_choice(f"{key}.dtype", source.dtype, TOKEN_TYPES)
     if source.delimiter is not None:
         usable = len(source.delimiter) == 1 and source.delimiter not in '"\r\n'
         require(usable, f"{key}.delimiter", source.delimiter, "must be one character, and not a quote")

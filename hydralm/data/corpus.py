@@ -92,6 +92,6 @@ class Corpus:
                     f"{store.name} is too small: it has one distinct document, and validation holds out "
                     f"whole documents. At least 2 are needed, with {seq_len:,} tokens (about "
                     f"{seq_len * _TYPICAL_BYTES_PER_TOKEN:,} bytes of text) left to train on. "
-                    "data.text_unit=paragraph or line divides plain text into more documents."
+                    "data.text_unit=passage, paragraph or line divides plain text into more documents."
                 )
         return ValidationSamples(self._stores, self._shares, self.tokenizer, seq_len, max_tokens)

@@ -1,12 +1,18 @@
 """Calls into `datasets` and `huggingface_hub`, without their progress bars and tracebacks."""
 
 import logging
+import math
+import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 
+from hydralm.console import console
 from hydralm.errors import UserError
+
+_SECONDS_BETWEEN_NOTICES = 30
 
 
 def hub_file(repo: str, filename: str, key: str) -> Path | None:
@@ -32,7 +38,7 @@ def hub_file(repo: str, filename: str, key: str) -> Path | None:
 def quiet_datasets() -> Iterator[ModuleType]:
     import datasets
 
-    with _quiet_hub(), _errors_only("datasets"), ExitStack() as restore:
+    with _quiet_hub(), _errors_and_waits_only("datasets"), ExitStack() as restore:
         if not datasets.are_progress_bars_disabled():
             datasets.disable_progress_bars()
             restore.callback(datasets.enable_progress_bars)
@@ -50,7 +56,7 @@ def summary(error: BaseException) -> str:
 def _quiet_hub() -> Iterator[None]:
     from huggingface_hub import utils
 
-    with _errors_only("huggingface_hub"), ExitStack() as restore:
+    with _errors_and_waits_only("huggingface_hub"), ExitStack() as restore:
         if not utils.are_progress_bars_disabled():
             utils.disable_progress_bars()
             restore.callback(utils.enable_progress_bars)
@@ -58,11 +64,39 @@ def _quiet_hub() -> Iterator[None]:
 
 
 @contextmanager
-def _errors_only(library: str) -> Iterator[None]:
+def _errors_and_waits_only(library: str) -> Iterator[None]:
     logger = logging.getLogger(library)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    level, handlers, propagate = logger.level, logger.handlers, logger.propagate
+    logger.setLevel(logging.WARNING)
+    logger.handlers, logger.propagate = [_WaitNotices()], False
     try:
         yield
     finally:
         logger.setLevel(level)
+        logger.handlers, logger.propagate = handlers, propagate
+
+
+class _WaitNotices(logging.Handler):
+    """Both libraries retry for up to half an hour, and say so only in warnings."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_notice = -math.inf
+        self._reason: str | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno >= logging.ERROR:
+            console.print(message)
+        elif status := re.search(r"HTTP Error (\d+)|\b(429) ", message):  # the warning before a wait
+            code = status[1] or status[2]
+            self._reason = (
+                f"limits the rate of requests (HTTP {code})" if code == "429" else f"answers with HTTP {code}"
+            )
+        elif wait := re.search(r"(?:Retrying in|Waiting) ([\d.]+)s", message):
+            seconds, now = float(wait[1]), time.monotonic()
+            if now + seconds - self._last_notice >= _SECONDS_BETWEEN_NOTICES:
+                reason = self._reason or "does not answer"
+                console.print(f"Waiting for the hub, which {reason}. Next try in {seconds:g} s.")
+                self._last_notice = now
+            self._reason = None

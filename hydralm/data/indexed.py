@@ -45,7 +45,7 @@ class IndexedFile:
     def chunks(self) -> Iterator[np.ndarray]:
         """All the tokens, read so that they do not stay in memory as mapped pages would."""
         with self.bin_path.open("rb") as file:
-            yield from _chunks(file, self.dtype)
+            yield from read_chunks(file, self.dtype)
 
 
 def _read_index(path: Path) -> tuple[np.dtype, np.ndarray]:
@@ -77,14 +77,14 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray]:
 
 
 def write_index(path: Path, lengths: BinaryIO, dtype: np.dtype) -> None:
-    """Write the .idx for one sequence a document, from a file of their int32 lengths."""
+    """Write the .idx for one sequence per document, from a file of their int32 lengths."""
     count = lengths.seek(0, 2) // 4
     with path.open("wb") as index:
         index.write(_HEADER.pack(_MAGIC, 1, _CODE_OF_TYPE[dtype], count, count + 1))
-        for chunk in _chunks(lengths, np.dtype("<i4")):
+        for chunk in read_chunks(lengths, np.dtype("<i4")):
             index.write(chunk.tobytes())
         tokens_before = 0
-        for chunk in _chunks(lengths, np.dtype("<i4")):
+        for chunk in read_chunks(lengths, np.dtype("<i4")):
             ends = tokens_before + np.cumsum(chunk, dtype="<i8")
             index.write(((ends - chunk) * dtype.itemsize).tobytes())
             tokens_before = int(ends[-1])
@@ -92,7 +92,7 @@ def write_index(path: Path, lengths: BinaryIO, dtype: np.dtype) -> None:
             index.write(np.arange(start, min(start + _CHUNK, count + 1), dtype="<i8").tobytes())
 
 
-def _chunks(file: BinaryIO, dtype: np.dtype) -> Iterator[np.ndarray]:
-    file.seek(0)
+def read_chunks(file: BinaryIO, dtype: np.dtype, offset: int = 0) -> Iterator[np.ndarray]:
+    file.seek(offset)
     while block := file.read(_CHUNK * dtype.itemsize):
         yield np.frombuffer(block, dtype)

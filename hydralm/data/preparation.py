@@ -3,7 +3,7 @@
 from hydralm.data.cache import Cache
 from hydralm.data.config import DataConfig
 from hydralm.data.corpus import Corpus
-from hydralm.data.indexed_source import IndexedSource, ids_only_tokenizer
+from hydralm.data.indexed_source import IndexedSource, ids_only_tokenizer, with_eod_of_files
 from hydralm.data.named_tokenizer import named_tokenizer
 from hydralm.data.sources import TextSource, text_source
 from hydralm.data.tokenizer import Tokenizer
@@ -22,13 +22,17 @@ def prepare(config: DataConfig, vocab_size: int, tokenizer: Tokenizer | None = N
     config.check()
     cache = Cache(config.cache_folder())
     fraction = config.validation_fraction
+    named = None
     if tokenizer is None and config.tokenizer is not None:
-        tokenizer = named_tokenizer(config.tokenizer, config.eod_token)
+        named = named_tokenizer(config.tokenizer, config.eod_token)
     sources: list[Source] = [
         IndexedSource(key, source, cache) if source.kind == "indexed" else text_source(key, source, cache)
         for key, source in config.sources().items()
     ]
-    if tokenizer is None:
+    if named is not None:
+        indexed = [source for source in sources if isinstance(source, IndexedSource)]
+        tokenizer = with_eod_of_files(named, indexed, config.eod_token)
+    elif tokenizer is None:
         tokenizer = _new_tokenizer(sources, vocab_size, fraction, cache)
     stores = [
         source.store(tokenizer, fraction)

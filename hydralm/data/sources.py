@@ -10,14 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 from hydralm.data.cache import Cache, digest, file_version
 from hydralm.data.config import SourceConfig
-from hydralm.data.hub import quiet_datasets, summary
+from hydralm.data.hub import quiet_datasets
+from hydralm.data.hub_dataset import dataset_rows
 from hydralm.data.paths import find_files
-from hydralm.data.readers import data_files, format_of, read_file
+from hydralm.data.readers import data_files, format_of, is_code, read_file
 from hydralm.data.readers.reading import Reading, describe_skipped
 from hydralm.errors import UserError
 
@@ -38,7 +37,9 @@ class TextSource(ABC):
     @property
     def content_key(self) -> str:
         """Changes with the documents, and not with the place of the files."""
-        return digest(asdict(self.config) | {"path": None, "weight": None}, self._digests, self._layout())
+        settings = asdict(self.config) | {"path": None, "weight": None}
+        del settings["exclude"], settings["dtype"]  # the keys of format 1 lack them, and need neither
+        return digest(settings, self._digests, self._layout())
 
     @property
     def size(self) -> int | None:
@@ -83,18 +84,26 @@ def text_source(key: str, config: SourceConfig, cache: Cache) -> TextSource:
 class _Files(TextSource):
     def __init__(self, key: str, config: SourceConfig, cache: Cache) -> None:
         path = str(config.path)
-        found = cache.without_own(find_files(key, path))
+        found = cache.without_own(find_files(key, path, config.exclude))
         files = data_files(key, config, found) if Path(path).expanduser().is_dir() else found
         super().__init__(key, config, cache, path, files)
-        if len(files) < len(found):
-            self.skipped_files = {"files that are not data": len(found) - len(files)}
+        code = f"files of source code ({key}.format=code reads them)"
+        left_out = set(found) - set(files)
+        self.skipped_files = Counter(
+            code if is_code(file) else "files that are not data" for file in left_out
+        )
 
     def _layout(self) -> object:
         return [format_of(file.name) for file in self.files]
 
     def _documents(self, reading: Reading) -> Iterator[str]:
         for file in self.files:
-            yield from read_file(file, reading, alone=len(self.files) == 1)
+            try:
+                yield from read_file(file, reading, alone=len(self.files) == 1)
+            except UserError as error:
+                if len(self.files) == 1:
+                    raise
+                raise UserError(f"{error} To leave the file out, set {self.key}.exclude={file}.") from error
 
 
 class _HubDataset(TextSource):
@@ -115,34 +124,10 @@ class _HubDataset(TextSource):
         return [file.relative_to(self.folder).as_posix() for file in self.files] or self.name
 
     def _documents(self, reading: Reading) -> Iterator[str]:
-        try:
-            with quiet_datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
-                rows = self._open(datasets, scratch)
-                if rows.column_names:
-                    # The other columns may be large, or need decoders that are not installed.
-                    rows = rows.select_columns([reading.require_column(self.name, rows.column_names)])
-                for text in reading.records(self.name, "row", enumerate(rows, 1)):
-                    reading.advance(len(text))
-                    yield text
-        except UserError:
-            raise
-        except Exception as error:  # `datasets` passes on those of its file systems and parsers
-            raise UserError(f"Cannot read the data set {self.name}: {summary(error)}") from error
-
-    def _open(self, datasets: ModuleType, scratch: str) -> Any:
-        config = self.config
-        if (self.folder / "dataset_dict.json").exists():
-            return datasets.load_from_disk(str(self.folder / config.split))
-        if (self.folder / "state.json").exists():
-            return datasets.load_from_disk(str(self.folder))
-        return datasets.load_dataset(
-            str(self.folder.resolve()) if self.files else self.name,
-            config.config,
-            split=config.split,
-            revision=config.revision,
-            streaming=True,
-            cache_dir=scratch,
-        )
+        rows = dataset_rows(self.name, self.folder if self.files else None, reading)
+        for text in reading.records(self.name, "row", enumerate(rows, 1)):
+            reading.advance(len(text))
+            yield text
 
 
 class _StandardLibrary(TextSource):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hydralm.data.flat import FlatFile
 from hydralm.data.indexed import IndexedFile
 from hydralm.data.split import held_out
 
@@ -15,14 +16,14 @@ COUNTS_FILE = "counts.npy"
 
 @dataclass(frozen=True)
 class Shard:
-    """A pair of token files, and what the cache knows about them."""
+    """A token file, and what the cache knows about it."""
 
-    file: IndexedFile
+    file: IndexedFile | FlatFile
     counts: np.ndarray  # how often each id occurs
     content: str  # a hash of the tokens and their division into documents
 
     @classmethod
-    def open(cls, file: IndexedFile, entry: Path, content: str) -> "Shard":
+    def open(cls, file: IndexedFile | FlatFile, entry: Path, content: str) -> "Shard":
         return cls(file, np.load(entry / COUNTS_FILE), content)
 
 

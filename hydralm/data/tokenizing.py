@@ -48,7 +48,7 @@ def tokenize(
     shard = Shard.open(IndexedFile(entry / _PREFIX), entry, facts["content"])
     keys = np.fromfile(entry / _KEYS_FILE, KEY_TYPE)
     last_is_cut = len(shard.file.tokens) == source.config.max_tokens
-    skipped = facts["skipped"] | source.skipped_files
+    skipped = {**facts["skipped"], **source.skipped_files}
     return TokenStore(source.name, [shard], keys, validation_fraction, skipped, len(keys) - last_is_cut)
 
 

@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import sys
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -15,6 +16,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self, root):
         self.root = root
         self.downloaded = set()
+        self.outages = {}  # by file name: the statuses of its next requests; 0 drops the connection
         super().__init__(("127.0.0.1", 0), _Handler)
 
     def server_bind(self):
@@ -32,7 +34,11 @@ class _Handler(BaseHTTPRequestHandler):
         api, name, action, inner = re.fullmatch(route, unquote(urlsplit(self.path).path)).groups()
         repo = self.server.root / name
         path = repo / (inner or "")
-        if not path.exists():
+        outage = self.server.outages.get(path.name) if self.command == "GET" else None
+        if outage and (status := outage.pop(0)) != 200:
+            if status:
+                self.reply(status, b"")
+        elif not path.exists():
             self.reply(404, b"", {"X-Error-Code": "EntryNotFound" if repo.exists() else "RepoNotFound"})
         elif not api:
             self.send_file(path)
@@ -94,6 +100,7 @@ def main():
     from hydralm.errors import UserError
     from tests.data.support import VOCAB_SIZE, stored_texts
 
+    time.sleep = lambda _, sleep=time.sleep: sleep(0)
     # These two would call other hosts than the hub.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     for settings in json.loads(sys.argv[1]):

@@ -111,3 +111,33 @@ def test_the_number_of_cores_does_not_change_the_corpus(tmp_path, prepared, path
     monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 500)
     config = DataConfig(kind="files", path=str(path), cache_dir=str(tmp_path / "other"))
     assert prepare(config, VOCAB_SIZE).fingerprint == in_one_batch.fingerprint
+
+
+@pytest.mark.parametrize(
+    "failure", [errno.ENOSYS, errno.ENOLCK, None], ids=["ENOSYS", "ENOLCK", "node-local"]
+)
+def test_without_working_locks_two_builders_agree_on_one_entry(tmp_path, monkeypatch, failure):
+    def flock(*_):
+        if failure:
+            raise OSError(failure, os.strerror(failure))
+
+    def build(entry):
+        write(entry / "part", "slow")
+        if not failure:
+            monkeypatch.setattr(cache.socket, "gethostname", lambda: "another node")
+        store.entry("tokens", "key", lambda _: {"by": "fast"})
+        assert (entry / "part").exists()
+        return {"by": "slow"}
+
+    monkeypatch.setattr(cache.fcntl, "flock", flock)
+    store = cache.Cache(tmp_path / "cache")
+    folder, facts = store.entry("tokens", "key", build)
+    assert facts == {"by": "fast"} and token_entries(tmp_path) == [folder]
+
+
+def test_an_old_draft_of_another_host_is_cleared_away(tmp_path):
+    draft = tmp_path / f"cache/v1/tokens/{cache.digest('key')}.partial-other"
+    draft.mkdir(parents=True)
+    os.utime(draft, (0, 0))
+    folder, _ = cache.Cache(tmp_path / "cache").entry("tokens", "key", lambda _: {})
+    assert token_entries(tmp_path) == [folder]

@@ -10,11 +10,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from hydralm.data import Tokenizer
+from hydralm.data import Tokenizer, hub_dataset
 from hydralm.data.bpe import EOD_TOKEN, train_bpe
 from hydralm.errors import UserError
 from tests.data.mock_hub import MockHub
-from tests.data.support import stored_texts, stories, write
+from tests.data.support import json_lines, stored_texts, stories, write
 
 TEXTS = stories(400)
 CARD = """---
@@ -71,15 +71,9 @@ def test_a_folder_from_save_to_disk(tmp_path, prepared):
     assert stored_texts(prepared(tmp_path / "saved/train", "hf")) == TEXTS
 
 
-def test_streaming_from_a_hub_downloads_only_the_start_and_prints_nothing(tmp_path):
-    write_dataset(tmp_path / "hub/someone/stories")
-    tokenizer = Tokenizer.from_spec(train_bpe(TEXTS, 280), [EOD_TOKEN])
-    write(tmp_path / "hub/someone/model/tokenizer.json", tokenizer.spec)
-    start = {"kind": "hf", "path": "someone/stories", "config": "long", "max_tokens": 1000}
-    start |= {"tokenizer": "someone/model", "cache_dir": str(tmp_path / "cache")}
-    configs = [start, start | {"path": "someone/typo"}, start | {"tokenizer": "someone/typo"}]
-
+def prepare_from_hub(tmp_path, configs, outages=()):
     with MockHub(tmp_path / "hub") as hub:
+        hub.outages.update(outages)
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()}
         env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -89,6 +83,18 @@ def test_streaming_from_a_hub_downloads_only_the_start_and_prints_nothing(tmp_pa
         hub.shutdown()
 
     assert process.returncode == 0, process.stderr
+    return hub, process
+
+
+def test_streaming_from_a_hub_downloads_only_the_start_and_prints_nothing(tmp_path):
+    write_dataset(tmp_path / "hub/someone/stories")
+    tokenizer = Tokenizer.from_spec(train_bpe(TEXTS, 280), [EOD_TOKEN])
+    write(tmp_path / "hub/someone/model/tokenizer.json", tokenizer.spec)
+    start = {"kind": "hf", "path": "someone/stories", "config": "long", "max_tokens": 1000}
+    start |= {"tokenizer": "someone/model", "cache_dir": str(tmp_path / "cache")}
+    configs = [start, start | {"path": "someone/typo"}, start | {"tokenizer": "someone/typo"}]
+
+    hub, process = prepare_from_hub(tmp_path, configs)
     streamed, no_dataset, no_tokenizer = map(json.loads, process.stdout.splitlines())
     assert "error" not in streamed, streamed["error"]
     *whole, _ = streamed["texts"]
@@ -98,3 +104,61 @@ def test_streaming_from_a_hub_downloads_only_the_start_and_prints_nothing(tmp_pa
     assert "Cannot read the data set someone/typo" in no_dataset["error"]
     assert "data.tokenizer=someone/typo is not a local path" in no_tokenizer["error"]
     assert all(line.startswith("Tokenising") for line in process.stderr.splitlines()), process.stderr
+
+
+def test_an_outage_is_waited_out_aloud_and_loses_nothing(tmp_path):
+    write_dataset(tmp_path / "hub/someone/stories")
+    write(tmp_path / "hub/someone/down/train.jsonl", json_lines(TEXTS))
+    tokenizer = write(tmp_path / "tokenizer.json", train_bpe(TEXTS, 280))
+    start = {"kind": "hf", "tokenizer": str(tokenizer), "cache_dir": str(tmp_path / "cache")}
+    configs = [start | {"path": "someone/stories", "config": "long"}, start | {"path": "someone/down"}]
+    # Each outlasts the libraries' own retries.
+    outages = {"train-1.parquet": [*[502] * 8, *[429] * 130, *[0] * 130], "train.jsonl": [502] * 10_000}
+    hub, process = prepare_from_hub(tmp_path, configs, outages)
+
+    resumed, down = map(json.loads, process.stdout.splitlines())
+    assert resumed.get("texts") == TEXTS, resumed.get("error")
+    assert not hub.outages["train-1.parquet"]
+    assert "Gave up on someone/down" in down["error"] and "HTTP 502" in down["error"]
+    for notice in ("which limits the rate of requests", "someone/stories: the connection to the hub is lost"):
+        assert notice in process.stderr
+
+
+def test_reading_goes_on_from_the_middle_of_a_shard(tmp_path, prepared, monkeypatch):
+    tokenizer, rows = (
+        Tokenizer.from_spec(train_bpe(TEXTS, 280), [EOD_TOKEN]),
+        datasets.IterableDataset.__iter__,
+    )
+    failures, read = [50, 20, 120, 300, 10], []
+
+    def failing(dataset):
+        fail_at = failures.pop(0) if failures else None
+        for number, row in enumerate(rows(dataset)):
+            if number == fail_at:
+                raise ConnectionError("Server Disconnected")
+            read.append(row["Text"])
+            yield row
+
+    monkeypatch.setattr(datasets.IterableDataset, "__iter__", failing)
+    monkeypatch.setattr(hub_dataset, "_PAUSES_IN_SECONDS", (0, 0))
+    assert (
+        stored_texts(prepared(write_dataset(tmp_path / "a"), "hf", config="long", given=tokenizer)) == TEXTS
+    )
+    assert read.count(TEXTS[299]) == 1  # a finished shard is not read again
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv", "arrow"])
+def test_other_columns_may_change_between_shards(tmp_path, prepared, suffix):
+    for number, others in enumerate([{"meta": 1}, {"meta": "x", "new": 2.5}, {"meta": {"a": [1]}}, {}]):
+        table = pyarrow.Table.from_pylist([{"text": f"shard {number}", **others}])
+        path = write(tmp_path / f"shards/train-{number}.{suffix}", b"")
+        if suffix == "jsonl":
+            write(path, json.dumps(table.to_pylist()[0]))
+        elif suffix == "parquet":
+            pyarrow.parquet.write_table(table, path)
+        elif suffix == "csv":
+            table.to_pandas().to_csv(path, index=False)
+        else:
+            with pyarrow.ipc.new_stream(str(path), table.schema) as writer:
+                writer.write_table(table)
+    assert stored_texts(prepared(tmp_path / "shards", "hf")) == [f"shard {number}" for number in range(4)]

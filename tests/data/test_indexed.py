@@ -6,7 +6,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatase
 from hydralm.data import SourceConfig, Tokenizer, indexed
 from hydralm.errors import UserError
 from hydralm.model.settings import SettingError
-from tests.data.support import json_lines, stored_documents, stories, write
+from tests.data.support import json_lines, llama_spec, stored_documents, stories, write
 
 DOCUMENTS = [[1 + n % 7, *range(10, 10 + n), 9] for n in range(20)]
 
@@ -107,3 +107,98 @@ def test_damaged_files_are_named(tmp_path, prepared, suffix, damage, message):
         write(path, damage(path.read_bytes()))
     with pytest.raises(UserError, match=message):
         prepared(tmp_path / "a", "indexed")
+
+
+@pytest.fixture
+def chat_tokenizer(tmp_path):
+    """As SmolLM2's does, it declares another end (id 1) than the one that pretraining files use (id 0)."""
+    write(tmp_path / "model/tokenizer_config.json", '{"eos_token": "</s>"}')
+    return str(write(tmp_path / "model/tokenizer.json", llama_spec()))
+
+
+def flat(path, ids, dtype="<u2", header=None):
+    start = b"" if header is None else np.array([*header, len(ids), *[0] * 253], "<i4").tobytes()
+    return write(path, start + np.array(ids, dtype).tobytes())
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_the_files_decide_which_special_token_ends_a_document(tmp_path, prepared, chat_tokenizer, has_index):
+    documents = [[5, 6, 0], [7, 0]]
+    path = build(tmp_path / "a", documents) if has_index else flat(tmp_path / "a.bin", [5, 6, 0, 7, 0])
+    corpus = prepared(path, "indexed", tokenizer=chat_tokenizer)
+    assert corpus.tokenizer.eod == 0 and stored_documents(corpus) == documents
+    with pytest.raises(UserError, match=r"eod_token=</s> has id 1.*with <unk> \(id 0\)"):
+        prepared(path, "indexed", tokenizer=chat_tokenizer, eod_token="</s>")
+
+
+def test_files_that_end_documents_differently_need_a_choice(tmp_path, prepared, chat_tokenizer):
+    build(tmp_path / "a", [[5, 0], [6, 0]])
+    build(tmp_path / "b", [[5, 1], [6, 1]])
+    with pytest.raises(UserError, match=r"<unk> \(id 0\) and </s> \(id 1\)"):
+        prepared(tmp_path, "indexed", tokenizer=chat_tokenizer)
+    assert prepared(tmp_path, "indexed", tokenizer=chat_tokenizer, eod_token="<unk>").tokenizer.eod == 0
+
+
+def test_an_end_that_is_never_a_target_gets_a_warning(tmp_path, prepared, chat_tokenizer, capsys):
+    path = build(tmp_path / "a")
+    prepared(path, "indexed")
+    assert "warning" not in capsys.readouterr().err
+    # Id 9 is text to the named tokenizer, and a stored model's tokenizer cannot change.
+    for settings in ({"tokenizer": chat_tokenizer}, {"given": Tokenizer(None, 30, eod=1)}):
+        assert prepared(path, "indexed", **settings).tokenizer.eod == 1
+        assert "will not teach a model to stop" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("first", "layout", "settings"),
+    [
+        ([], {}, {}),
+        ([], {"dtype": "<u4"}, {"dtype": "uint32"}),
+        ([50_256], {"header": (20240520, 1)}, {}),
+        ([50_256], {"header": (20240801, 7), "dtype": "<u4"}, {}),
+    ],
+    ids=["nanoGPT", "nanoGPT uint32", "llm.c", "llm.c uint32"],
+)
+def test_files_without_an_index_are_divided_at_the_end_of_each_document(
+    tmp_path, prepared, first, layout, settings
+):
+    documents = [[*document, 50_256] for document in DOCUMENTS] + [[3, 4]]
+    flat(tmp_path / "train.bin", first + [token for document in documents for token in document], **layout)
+    for path in (tmp_path / "train.bin", tmp_path):
+        corpus = prepared(path, "indexed", **settings)
+        assert stored_documents(corpus) == documents
+        assert (corpus.tokenizer.vocab_size, corpus.tokenizer.eod) == (50_257, 50_256)
+    batch = corpus.train_samples(16, seed=0).batch(range(8))
+    assert torch.equal(batch.doc_ids.diff(), (batch.tokens[:, 1:] == 50_256).int())
+
+
+def test_a_file_without_separators_is_cut_into_passages(tmp_path, prepared):
+    ids = [n % 65 for n in range(1000)]
+    corpus = prepared(flat(tmp_path / "train.bin", ids), "indexed")
+    assert stored_documents(corpus) == [ids[start : start + 64] for start in range(0, 1000, 64)]
+    assert corpus.tokenizer.eod == 65
+
+
+@pytest.mark.parametrize(
+    ("layout", "cut", "message"),
+    [
+        ({}, 1, "not a whole number of uint16"),
+        ({}, 400, "there are no tokens"),
+        ({"dtype": "<i4"}, 0, r"Restore the \.idx.*data\.dtype=uint32"),
+        ({"header": (20240520, 1)}, 2, "describes 1,424 bytes, and it has 1,422"),
+        ({"header": (20240520, 2)}, 0, "unknown version 2"),
+    ],
+)
+def test_a_bad_file_without_an_index_is_named(tmp_path, prepared, layout, cut, message):
+    path = flat(tmp_path / "train.bin", range(200), **layout)
+    write(path, path.read_bytes()[: path.stat().st_size - cut])
+    with pytest.raises(UserError, match=message):
+        prepared(path, "indexed")
+
+
+def test_a_shard_that_has_lost_its_index_is_not_taken_for_a_bare_array(tmp_path, prepared):
+    build(tmp_path / "a")
+    build(tmp_path / "b").with_suffix(".idx").unlink()
+    with pytest.raises(UserError, match=r"Cannot read .*b\.idx"):
+        prepared(tmp_path, "indexed")
+    assert stored_documents(prepared(tmp_path, "indexed", exclude="b.bin")) == DOCUMENTS

@@ -7,6 +7,7 @@ import lzma
 import tarfile
 import zipfile
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -125,6 +126,8 @@ def test_an_undecodable_byte_is_named_by_its_line(tmp_path, line):
         ("a.csv", "Text,,\n" + table(), {"lines above a header": 1}),
         ("a.csv", table(TEXTS[:2]) + table(TEXTS[2:]), {"repeated headers": 1}),
         ("a.csv", table() + "7 rows,exported today\n", {"incomplete rows": 1}),
+        ("a.csv", table() + "Total,7,14021\n", {"total rows": 1}),
+        ("a.csv", f"```\n{table()}```", {"lines above a header": 1, "lines outside a code fence": 1}),
         ("a.csv", table(["", *TEXTS]), {"empty records": 1}),
         ("a.jsonl", json_lines(TEXTS).replace('"text"', '"Text"'), {}),
         ("a.jsonl", json_lines(TEXTS).replace('"1.50"', "1.50"), {}),
@@ -155,6 +158,13 @@ def test_untidy_files_give_the_clean_documents(tmp_path, name, content, skipped)
         ('id, text\n1, one\n2, "two, three"\n', {}, ["one", "two, three"]),
         ("id,text\n1,  indented\n", {}, ["  indented"]),
         ("text,note\nno note\nlast,x\n", {}, ["no note", "last"]),
+        ("text,n\nTotal,1\nb,2\nTotal,3\n", {}, ["Total", "b"]),
+        ('text;n;m\na;1;x\nGrand total:;"1.234,5 €";\n', {}, ["a"]),
+        ("text,label\na,x\nTotal,y\n", {}, ["a", "Total"]),
+        ("text\na\nTotal\n", {}, ["a", "Total"]),
+        ("Here it is:\n```csv\ntext\na\nb\n```\nAnything else?\n", {}, ["a", "b"]),
+        ('```\ntext\n"a\n```\nb"\n```\n', {}, ["a\n```\nb"]),
+        ("text\na\n```\n", {}, ["a", "```"]),
         ("Text,text\nupper,lower\n", {}, ["lower"]),
         (
             'id:body\n1:"Hi" he said\n',
@@ -204,6 +214,30 @@ def test_typed_tables(tmp_path, content, options, expected):
 def test_a_refusal_names_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(write(tmp_path / name, content))
+
+
+@pytest.mark.parametrize("name", ["train.bin", "train.dat", "train.txt"])
+@pytest.mark.parametrize("vocab_size", [65, 50_257])
+@pytest.mark.parametrize("encoding", [None, "latin-1", "utf-16-le"])
+def test_token_ids_are_never_text(tmp_path, name, vocab_size, encoding):
+    # As in real text, low ids are the most frequent. None is 0, which alone would give the file away.
+    ids = (vocab_size ** np.random.default_rng(0).random(3000)).astype("<u2")
+    with pytest.raises(UserError, match=r"is a binary file.*data=indexed"):
+        read(write(tmp_path / name, ids.tobytes()), encoding=encoding)
+
+
+def test_a_terminals_output_is_text(tmp_path):
+    text = "\x1b[1mb\bbold\x1b[0m\f\tend\n" * 50 + "\x07"
+    assert read(write(tmp_path / "a.txt", text))[0] == [text]
+
+
+@pytest.mark.parametrize("limit", [0.03, 0.07, 10])
+@pytest.mark.parametrize("gap", [" ", ""])
+def test_a_text_on_one_line_is_divided_between_words(tmp_path, limit, gap):
+    text = "Title\n" + gap.join(["日本語", "word"] * 6000)
+    passages, _ = read(write(tmp_path / "text8", text + "\n"), alone=True, max_document_mb=limit)
+    assert len(passages) > 10
+    assert gap.join(passages) == text
 
 
 LONG_DOCUMENT_IN = {

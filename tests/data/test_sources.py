@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import sysconfig
 from pathlib import Path
 
@@ -40,6 +42,7 @@ def test_presets_fit_the_schema(name):
         ("kind=files path=a encoding=ansii", "data.encoding=ansii must name a text encoding"),
         ("kind=files path=a delimiter=tab", "data.delimiter=tab must be one character"),
         ("kind=files path=a format=xml", "data.format=xml must be one of"),
+        ("kind=indexed path=a dtype=int8", "data.dtype=int8 must be one of"),
         ("validation_fraction=5", "data.validation_fraction=5.0 must be"),
         ("max_tokens=0", "data.max_tokens=0 must be greater than 0"),
         ("weight=2", "only inside data.blend"),
@@ -81,8 +84,65 @@ def test_globs_and_names_that_look_like_them(tmp_path, prepared):
     assert stored_texts(prepared(folder / "c[1].txt")) == ["c[1].txt"]
     with pytest.raises(UserError, match="matches no file"):
         prepared(folder / "*.csv")
-    with pytest.raises(UserError, match=r"only the extensions \.py.*data\.format=text"):
-        prepared(folder / "sub")
+    with pytest.raises(UserError, match=r"only the extensions \.log.*data\.format=text"):
+        prepared(write(folder / "logs/a.log", "a").parent)
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*", "**/*.txt", "**/**/*.txt", "{**/*.txt,sub/*.txt}"])
+def test_links_never_give_a_file_twice(tmp_path, prepared, pattern):
+    folder = tmp_path / "above/corpus"
+    write(folder / "a.txt", "a")
+    write(folder / "sub/b.txt", "b")
+    (folder / "sub/loop").symlink_to(folder)
+    (folder / "sub/same.txt").symlink_to(folder / "a.txt")
+    (folder / "x").symlink_to(write(tmp_path / "elsewhere/c.txt", "c").parent)
+    os.mkfifo(folder / "pipe.txt")
+    assert stored_texts(prepared(folder / pattern)) == ["a", "b", "c"]
+
+
+def test_a_link_to_a_parent_does_not_widen_a_folder(tmp_path, prepared):
+    write(tmp_path / "above/outside.txt", "outside")
+    folder = write(tmp_path / "above/corpus/a.txt", "a").parent
+    (folder / "up").symlink_to("..")
+    assert stored_texts(prepared(folder)) == stored_texts(prepared(folder / "**/*.txt")) == ["a"]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.{txt,json}"])
+@pytest.mark.parametrize(
+    "exclude",
+    ["*.json", "bad[1].json", "old", "old/", "sub/old/*", "**/old/**", "{x,bad*}", "FOLDER/sub/old"],
+)
+def test_a_stray_file_can_be_excluded(tmp_path, prepared, pattern, exclude):
+    folder = tmp_path / "old"
+    write(folder / "bold.txt", "a")
+    write(folder / "sub/b.txt", "b")
+    stray = write(folder / "sub/old/bad[1].json", "{")
+    with pytest.raises(UserError, match=re.escape(f"set data.exclude={stray}.")):
+        prepared(folder / pattern)
+    for excluded in (exclude.replace("FOLDER", str(folder)), str(stray)):
+        assert stored_texts(prepared(folder / pattern, exclude=excluded)) == ["a", "b"]
+
+
+def test_an_exclusion_of_nothing_or_everything_is_reported(tmp_path, prepared, capsys):
+    folder = write(tmp_path / "corpus/a.txt", "a").parent
+    prepared(folder, exclude="*.text")
+    assert "data.exclude=*.text matches nothing" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"no files outside data\.exclude"):
+        prepared(folder, exclude="*.txt")
+
+
+def test_a_folder_of_source_code(tmp_path, prepared):
+    folder = tmp_path / "project"
+    for name in ("README.md", "a.py", "src/b.cu", "src/c.h"):
+        write(folder / name, name)
+    write(folder / "a.pyc", b"\0\1")
+    assert stored_texts(prepared(folder)) == ["README.md", "a.py", "src/b.cu", "src/c.h"]
+    assert stored_texts(prepared(folder / "**/*.{py,cu}")) == ["a.py", "src/b.cu"]
+
+    write(folder / "data.jsonl", json_lines(["data"]))
+    assert stored_texts(prepared(folder, format="code")) == ["README.md", "a.py", "src/b.cu", "src/c.h"]
+    assert stored_texts(prepared(folder)) == ["data"]
+    assert "source code (data.format=code reads them): 3" in prepared(folder).describe()
 
 
 def test_a_source_without_text_says_what_was_skipped(tmp_path, prepared):

@@ -16,7 +16,7 @@ from hydralm.data.readers.streams import COMPRESSION_SUFFIXES, inner_name, open_
 from hydralm.data.readers.text import read_text
 from hydralm.errors import UserError
 
-__all__ = ["data_files", "format_of", "read_file"]
+__all__ = ["data_files", "format_of", "is_code", "read_file"]
 
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -26,6 +26,10 @@ _FORMAT_OF_SUFFIX = {
     ".json": "json",
     ".csv": "csv",
 }
+_CODE_SUFFIX = re.compile(
+    r"\.(pyi?|pyx|c|h|cc|hh|[ch]pp|cxx|cuh?|cs|java|kt|scala|go|rs|swift|mm?|[jt]sx?|mjs|vue|rb|php|pl|lua|r|jl"
+    r"|hs|mli?|exs?|erl|clj|lisp|zig|dart|f90|sh|bash|sql|s?css|cmake|proto|lean|s?v|asm)"
+)
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
@@ -36,19 +40,30 @@ def format_of(name: str) -> str | None:
     return _FORMAT_OF_SUFFIX.get(path.suffix)
 
 
+def is_code(path: Path) -> bool:
+    return _CODE_SUFFIX.fullmatch(path.suffix.lower()) is not None
+
+
 def data_files(key: str, config: SourceConfig, files: list[Path]) -> list[Path]:
     """Which of a folder's files to read. Beside tables or records, a README describes the data."""
-    if config.format is None:
+    if config.format in (None, "code"):
         known = [file for file in files if format_of(file.name) or file.suffix.lower() == ".zip"]
+        # A script beside data is not data.
+        no_data = all(file.stem.lower() in _ABOUT_THE_DATA for file in known)
+        if config.format == "code" or (no_data and any(map(is_code, files))):
+            known = [file for file in files if is_code(file) or format_of(file.name) == "text"]
         if not known:
-            suffixes = ", ".join(sorted({file.suffix or "(none)" for file in files})[:10])
+            suffixes = sorted({file.suffix or "(none)" for file in files})
+            tokens = " For token files, use data=indexed." if ".bin" in suffixes else ""
             raise UserError(
-                f"{key}.path={config.path} has no file of a known format, only the extensions {suffixes}. "
-                f"Pick files with a glob, or set {key}.format=text to read them all as text."
+                f"{key}.path={config.path} has no file of a known format, only the extensions "
+                f"{', '.join(suffixes[:10])}. Pick files with a glob, or set {key}.format=text to read them "
+                f"all as text.{tokens}"
             )
         files = known
     data = [file for file in files if file.stem.lower() not in _ABOUT_THE_DATA]
-    return data if any((config.format or format_of(file.name)) != "text" for file in data) else files
+    formats = {config.format or ("code" if is_code(file) else format_of(file.name)) for file in data}
+    return data if formats - {"text", "code"} else files
 
 
 def read_file(path: Path, reading: Reading, alone: bool) -> Iterator[str]:
@@ -70,7 +85,7 @@ def read_file(path: Path, reading: Reading, alone: bool) -> Iterator[str]:
                 # One document could not be split into training and validation.
                 automatic = "passage" if alone else "file"
                 yield from read_text(
-                    path, reading, automatic if config.text_unit == "auto" else config.text_unit
+                    path, reading, automatic if config.text_unit == "auto" else config.text_unit, alone
                 )
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path}, which may be damaged or cut short: {error}.") from error
@@ -80,7 +95,7 @@ def _format_of_content(path: Path, key: str) -> str:
     """An unknown extension means text, such as source code, unless the file looks otherwise."""
     with open_bytes(path) as stream:
         head = stream.read(64)
-    if re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', head):
+    if not is_code(path) and re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', head):
         raise UserError(
             f"{path} looks like JSON, but its name does not say so. Set {key}.format to json or text."
         )

@@ -4,6 +4,7 @@ Cells are never converted. pandas, and so `datasets`, would turn NA into a null 
 """
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -17,6 +18,9 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\uffff"  # not a character
 _LINES_TO_FIND_HEADER_IN = 30
 _LINES_FROM_TITLE_TO_HEADER = 3
+_FENCE = re.compile(r"\s*(```+|~~~+)\w*\s*")
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_NUMBER = re.compile(r"[\W\d]*\d[\W\d]*")
 
 
 class _Row(NamedTuple):
@@ -47,17 +51,39 @@ def _texts(path: Path, reading: Reading, usual_delimiter: str) -> Iterator[tuple
         reading.skipped["lines above a header"] += titles
 
     rows = _rows(path, reading, header, chain(top[header.line :], lines))
+    if any(map(_FENCE.fullmatch, top[: header.line - 1])):
+        rows = _inside_fences(rows, reading)
     row = next(rows, None)
     while row is not None:
         following = next(rows, None)
         if row.cells == header.cells:
             reading.skipped["repeated headers"] += 1
+        elif following is None and _is_total(row):
+            reading.skipped["total rows"] += 1
         # A short row at the end is a footer, or what is left of a file that was cut.
         elif len(row.cells) <= column or (following is None and len(row.cells) < header.filled):
             reading.skipped["incomplete rows"] += 1
         else:
             yield row.line, row.cells[column]
         row = following
+
+
+def _inside_fences(rows: Iterable[_Row], reading: Reading) -> Iterator[_Row]:
+    """The rows of a table that was copied with its Markdown code fence and the text around it."""
+    inside = True
+    for row in rows:
+        fence = len(row.cells) == 1 and _FENCE.fullmatch(row.cells[0]) is not None
+        inside ^= fence
+        if inside and not fence:
+            yield row
+        else:
+            reading.skipped["lines outside a code fence"] += 1
+
+
+def _is_total(row: _Row) -> bool:
+    """As a spreadsheet ends a table: a label, and then nothing but numbers."""
+    cells = [cell.strip() for cell in row.cells if cell.strip()]
+    return len(cells) > 1 and bool(_TOTAL.fullmatch(cells[0])) and all(map(_NUMBER.fullmatch, cells[1:]))
 
 
 def _rows(path: Path, reading: Reading, header: _Row, lines: Iterable[str]) -> Iterator[_Row]:

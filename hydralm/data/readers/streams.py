@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+# Control characters other than those of white space, and of a terminal's output: backspace and escape.
+_NOT_IN_TEXT = re.compile(r"[\x01-\x07\x0b\x0e-\x1a\x1c-\x1f]")
 _BLOCK = 1 << 16
 
 
@@ -121,14 +124,34 @@ def _encoding_of(path: Path, named: str | None) -> str:
         raise UserError(f"{path} is a tar archive. Unpack it, and name the folder.")
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.")
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # In UTF-16, spaces, line ends and Latin letters all have their zero byte on the same side.
+    encoding = _marked_encoding(head)
+    if encoding is None:
+        if ".bin" in map(str.lower, path.suffixes) and b"\0" in head:
+            raise _binary(path)
+        encoding = _unmarked_utf16(head)
+    if encoding is None:
+        encoding = "utf-8" if named is None or _is_utf8_beyond_ascii(path) else named
+    text = head.decode(encoding, "replace")
+    # An array of token ids decodes as UTF-16, and anything decodes as Latin-1.
+    if len(_NOT_IN_TEXT.findall(text)) > max(4, len(text) // (100 if encoding.startswith("utf-16-") else 20)):
+        raise _binary(path)
+    return encoding
+
+
+def _binary(path: Path) -> UserError:
+    return UserError(f"{path} is a binary file, not text. If it holds token ids, use data=indexed.")
+
+
+def _marked_encoding(head: bytes) -> str | None:
+    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
+
+
+def _unmarked_utf16(head: bytes) -> str | None:
+    """In UTF-16, spaces, line ends and Latin letters all have their zero byte on the same side."""
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(4 * min(even, odd), len(head) // 25):
         return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8" if named is None or _is_utf8_beyond_ascii(path) else named
+    return None
 
 
 def _is_utf8_beyond_ascii(path: Path) -> bool:
