@@ -11,8 +11,8 @@ __version__ = "0.1.0"
 __all__ = ["HydraLM", "KernelConfig", "Sampling", "Tokenizer", "UserError", "generate", "load", "stream"]
 
 if TYPE_CHECKING:
+    from hydralm.common.errors import UserError
     from hydralm.data import Tokenizer
-    from hydralm.errors import UserError
     from hydralm.inference.loading import load
     from hydralm.inference.sampling import Sampling
     from hydralm.inference.text import generate, stream
@@ -24,7 +24,7 @@ _HOMES = {
     "KernelConfig": "model.config",
     "Sampling": "inference.sampling",
     "Tokenizer": "data",
-    "UserError": "errors",
+    "UserError": "common.errors",
     "generate": "inference.text",
     "load": "inference.loading",
     "stream": "inference.text",

@@ -1,16 +1,11 @@
 """The `hydralm` command. Each subcommand is a module of `hydralm.commands` with a `main(arguments)`."""
 
 import importlib
-import logging
-import signal
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import hydralm
-from hydralm.console import console
-from hydralm.errors import UserError
+from hydralm.common.process import exit_on_user_error, quieten_dependencies
 
 COMMANDS = {
     "train": "train a model, or resume a run",
@@ -38,29 +33,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
     quieten_dependencies()
     with exit_on_user_error():
         importlib.import_module(f"hydralm.commands.{command}").main(rest)
-
-
-@contextmanager
-def exit_on_user_error() -> Iterator[None]:
-    """Show what the user can put right as a short message. Our own bugs keep their traceback."""
-    from hydralm.kernels.backend import BackendError
-    from hydralm.model.settings import SettingError
-
-    try:
-        yield
-    except (UserError, SettingError, BackendError, OSError) as error:
-        console.print(f"error: {error}")
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-
-
-def quieten_dependencies() -> None:
-    """Leave out the warnings that a user can do nothing about, and need not."""
-    warnings.filterwarnings("ignore", module="megatron")  # it misses Transformer Engine and Apex
-    warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")  # fp32 is on purpose
-    warnings.filterwarnings("ignore", message=r"\s*Online softmax is disabled")  # of a 2 × 2 matrix
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # of PyTorch, by PyTorch
-    warnings.filterwarnings("ignore", message="TRITON_DEFAULT_FP_FUSION is unset")  # either default will do
-    for name in ("megatron", "torch.utils.cpp_extension"):  # the second remarks that there is no GPU
-        logging.getLogger(name).setLevel(logging.ERROR)

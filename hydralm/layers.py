@@ -4,6 +4,7 @@ Each computes in its input's dtype. docs/api.md builds a model of them. Importin
 not import Megatron.
 """
 
+from hydralm.common.settings import SettingError
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.linear import Linear
 from hydralm.model.mixers.attention import Attention, AttentionConfig
@@ -13,7 +14,6 @@ from hydralm.model.mixers.mlp import MLP, MLPConfig
 from hydralm.model.mixers.moe import MoE, MoEConfig
 from hydralm.model.norm import Norm
 from hydralm.model.router import Routing
-from hydralm.model.settings import SettingError
 from hydralm.model.streams import StreamsConfig, expand_streams, make_collapse, make_junction
 
 __all__ = [

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from hydralm.common.errors import UserError
 from hydralm.kernels.hardware import gpu_of
 
 __all__ = ["BackendError", "Choice", "choose"]
 
 
-class BackendError(ValueError):
+class BackendError(UserError, ValueError):
     """A backend that was asked for by name cannot run."""
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from hydralm.common.settings import require, require_choice, require_positive
 from hydralm.model.mixers.attention import AttentionConfig
 from hydralm.model.mixers.m2rnn import M2RNNConfig
 from hydralm.model.mixers.mamba3 import Mamba3Config
@@ -9,7 +10,6 @@ from hydralm.model.mixers.mlp import MLPConfig
 from hydralm.model.mixers.moe import MoEConfig
 from hydralm.model.norm import NORM_KINDS
 from hydralm.model.registry import MIXERS
-from hydralm.model.settings import require, require_choice, require_positive
 from hydralm.model.streams import StreamsConfig
 
 __all__ = ["KernelConfig", "ModelConfig"]

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hydralm.common.settings import require, require_choice
 from hydralm.kernels import mxfp4
 from hydralm.kernels.backend import Choice
 from hydralm.kernels.experts import ExpertWeights, prepack, reads_fragments, routed_experts, select_backend
 from hydralm.kernels.mxfp4 import BLOCK, SCALE_RULES, Packed
-from hydralm.model.settings import require, require_choice
 
 __all__ = ["SCALE_RULES", "WEIGHT_MODES", "ExpertBank", "QuantisationError"]
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hydralm.kernels.documents import ids_from_cu_seqlens
 from hydralm.model.router import Routing
-from hydralm.model.streams import Junction
+from hydralm.model.streams import HyperConnection
 
 with warnings.catch_warnings():
     # It reports that Transformer Engine and Apex are missing. We use neither.
@@ -88,12 +88,12 @@ class LayerOutput(NamedTuple):
 
 
 class _ReadSlot(nn.Module):
-    def __init__(self, config: TransformerConfig, hidden_size: int, *, junction: Junction) -> None:
+    def __init__(self, config: TransformerConfig, hidden_size: int, *, junction: HyperConnection) -> None:
         super().__init__()
         self.width = hidden_size
         self.junction = junction
 
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Any, Junction]:
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Any, HyperConnection]:
         streams = hidden.transpose(0, 1).unflatten(2, (-1, self.width))
         return *self.junction.read(streams), self.junction
 
@@ -104,8 +104,11 @@ class _MixerSlot(nn.Module):
         self.module = mixer
 
     def forward(
-        self, read: tuple[Tensor, Any, Junction], inference_context: Any, packed_seq_params: PackedDocuments
-    ) -> tuple[Tensor, Routing | None, Any, Junction]:
+        self,
+        read: tuple[Tensor, Any, HyperConnection],
+        inference_context: Any,
+        packed_seq_params: PackedDocuments,
+    ) -> tuple[Tensor, Routing | None, Any, HyperConnection]:
         x, carry, junction = read
         state = () if inference_context is None else (inference_context,)
         result = self.module(x, packed_seq_params.doc_ids, *state)
@@ -118,7 +121,7 @@ def _write_slot(training: bool, fused: bool) -> Callable[..., LayerOutput]:
 
 
 def _write(
-    mixed: tuple[Tensor, Routing | None, Any, Junction], residual: Tensor, dropout: float
+    mixed: tuple[Tensor, Routing | None, Any, HyperConnection], residual: Tensor, dropout: float
 ) -> LayerOutput:
     update, routing, carry, junction = mixed
     # Not in Megatron's layout: compiled code would copy the gradient of a transposed output.
@@ -127,7 +130,7 @@ def _write(
 
 
 def build_layer(
-    junction: Junction, mixer: nn.Module, width: int, dtype: torch.dtype, index: int
+    junction: HyperConnection, mixer: nn.Module, width: int, dtype: torch.dtype, index: int
 ) -> MambaLayer:
     config = TransformerConfig(
         num_layers=1,
@@ -148,7 +151,7 @@ def build_layer(
     return layer
 
 
-def junction_of(layer: MambaLayer) -> Junction:
+def junction_of(layer: MambaLayer) -> HyperConnection:
     return layer.norm.junction
 
 

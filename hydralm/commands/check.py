@@ -8,10 +8,10 @@ import torch
 
 from hydralm.checking.cases import MicroBatch, cases_of
 from hydralm.checking.compare import OUTPUT, WIDER, Result, check_case
+from hydralm.common.console import console
+from hydralm.common.errors import UserError
+from hydralm.common.files import to_json
 from hydralm.config.defaults import fill_defaults, pick_device
-from hydralm.console import console
-from hydralm.errors import UserError
-from hydralm.files import to_json
 from hydralm.planning.arguments import parse
 
 ROW = "{:<16}{:<9}{:<10}{:>8}{:>10} {:<11}{:>9}{:>10}  {}"

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from hydralm.common.files import to_json
 from hydralm.config.defaults import pick_device
-from hydralm.files import to_json
 from hydralm.inference.arguments import (
     CORPUS_KEYS,
     MODEL_KEYS,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from hydralm.common.errors import UserError
 from hydralm.config.defaults import pick_device
-from hydralm.errors import UserError
 from hydralm.inference.arguments import (
     CORPUS_KEYS,
     MODEL_KEYS,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from hydralm.files import to_json
+from hydralm.common.cards import CARDS
+from hydralm.common.files import to_json
 from hydralm.planning.arguments import parse
-from hydralm.planning.cards import CARDS
 
 
 def main(arguments: Sequence[str]) -> None:

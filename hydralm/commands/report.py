@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from hydralm.console import console
+from hydralm.common.console import console
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -8,10 +8,16 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from hydralm.cli import exit_on_user_error
-from hydralm.config.overrides import CONFIG_PACKAGE, check_overrides, from_hydra, parse_overrides, typed_keys
+from hydralm.common.process import exit_on_user_error
+from hydralm.config.overrides import (
+    CONFIG_PACKAGE,
+    check_overrides,
+    from_hydra,
+    overridden_keys,
+    parse_overrides,
+)
 from hydralm.experiments.sweep import run_job
-from hydralm.experiments.worker import Order
+from hydralm.experiments.worker import JobSpec
 
 SWEEP_FLAGS = ("-m", "--multirun", "hydra.mode=MULTIRUN", "experiment=")
 OWN_CONFIG_FLAGS = ("-cd", "--config-dir", "-cp", "--config-path", "hydra.searchpath")
@@ -39,6 +45,6 @@ def main(arguments: Sequence[str]) -> None:
 
 def _run_alone(settings: DictConfig) -> None:
     overrides = HydraConfig.get().overrides.task
-    summary = Order(from_hydra(settings, overrides), typed_keys(overrides)).train()
+    summary = JobSpec(from_hydra(settings, overrides), overridden_keys(overrides)).train()
     if summary["status"] == "interrupted":
         sys.exit(128 + summary["signal"])

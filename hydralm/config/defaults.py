@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hydralm.common.settings import require
 from hydralm.config.schema import RunConfig
-from hydralm.model.settings import require
 
 
 class Budget(NamedTuple):

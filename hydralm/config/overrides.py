@@ -18,8 +18,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
+from hydralm.common.settings import SettingError
 from hydralm.config.schema import RunConfig
-from hydralm.model.settings import SettingError
 
 CONFIG_PACKAGE = "hydralm.conf"
 
@@ -126,7 +126,7 @@ def _whole_floats_as_ints(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def typed_keys(arguments: Iterable[str]) -> set[str]:
+def overridden_keys(arguments: Iterable[str]) -> set[str]:
     """The keys and groups that the user set."""
     return {override.key_or_group for override in parse_overrides(arguments)}
 
@@ -134,7 +134,7 @@ def typed_keys(arguments: Iterable[str]) -> set[str]:
 def from_hydra(settings: DictConfig, arguments: Sequence[str]) -> RunConfig:
     config = to_run_config(settings)
     # A length typed on the command line replaces one in the other unit from a config file.
-    match sorted(typed_keys(arguments) & {"train.steps", "train.tokens"}):
+    match sorted(overridden_keys(arguments) & {"train.steps", "train.tokens"}):
         case ["train.steps"] if config.train.steps is not None:
             config.train.tokens = None
         case ["train.tokens"] if config.train.tokens is not None:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, fields
 
+from hydralm.common.settings import require, require_choice, require_non_negative, require_positive
+from hydralm.config.match import MatchConfig
 from hydralm.data import DataConfig
-from hydralm.experiments.config import MatchConfig
 from hydralm.model.config import KernelConfig, ModelConfig
 from hydralm.model.registry import MIXERS
-from hydralm.model.settings import require, require_choice, require_non_negative, require_positive
 from hydralm.tasks import TaskConfig
 
 

@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from hydralm.console import console
-from hydralm.errors import UserError
-from hydralm.files import checksum, sync
+from hydralm.common.console import console
+from hydralm.common.errors import UserError
+from hydralm.common.files import checksum, sync
 
 # Raise this when the files change, and also when the same input would now give other tokens.
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
-from hydralm.model.settings import SettingError, require, require_choice, require_positive
+from hydralm.common.settings import SettingError, require, require_choice, require_positive
 
 FORMATS = ("text", "code", "json", "jsonl", "csv", "tsv", "parquet")
 TOKEN_TYPES = ("uint16", "uint32")

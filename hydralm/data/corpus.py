@@ -6,12 +6,12 @@ from fractions import Fraction
 
 import numpy as np
 
+from hydralm.common.errors import UserError
 from hydralm.data.cache import digest
 from hydralm.data.readers.reading import describe_skipped
 from hydralm.data.samples import TrainSamples, ValidationSamples
 from hydralm.data.store import TokenStore
 from hydralm.data.tokenizer import Tokenizer
-from hydralm.errors import UserError
 
 _TYPICAL_BYTES_PER_TOKEN = 4
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hydralm.errors import UserError
+from hydralm.common.errors import UserError
 
 # Magic, version, the code of the tokens' type, the number of sequences, the number of documents + 1.
 _HEADER = struct.Struct("<9sQBQQ")

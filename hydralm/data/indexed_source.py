@@ -17,7 +17,6 @@ from hydralm.data.paths import find_files
 from hydralm.data.split import position_keys
 from hydralm.data.store import COUNTS_FILE, Shard, TokenStore
 from hydralm.data.tokenizer import Tokenizer
-from hydralm.errors import UserError
 
 _LARGEST_ID = 1 << 24
 _GPT2_EOD = 50_256  # also its largest id

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from hydralm.common.errors import UserError
+from hydralm.common.settings import require
 from hydralm.data.hub import hub_file
 from hydralm.data.tokenizer import SPEC_FILE, Tokenizer, holds_saved_vocabulary
 from hydralm.errors import UserError

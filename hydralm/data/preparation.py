@@ -1,5 +1,6 @@
 """`prepare`: from a config to a corpus, doing only the work that the cache lacks."""
 
+from hydralm.common.settings import SettingError
 from hydralm.data.cache import Cache
 from hydralm.data.config import DataConfig
 from hydralm.data.corpus import Corpus
@@ -9,7 +10,6 @@ from hydralm.data.sources import TextSource, text_source
 from hydralm.data.tokenizer import Tokenizer
 from hydralm.data.tokenizing import tokenize
 from hydralm.data.trained_tokenizer import trained_tokenizer
-from hydralm.model.settings import SettingError
 
 Source = TextSource | IndexedSource
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+from hydralm.common.errors import UserError
 from hydralm.data.cache import Cache, digest, file_version
 from hydralm.data.config import SourceConfig
 from hydralm.data.hub import quiet_datasets
@@ -18,7 +19,6 @@ from hydralm.data.hub_dataset import dataset_rows
 from hydralm.data.paths import find_files
 from hydralm.data.readers import data_files, format_of, is_code, read_file
 from hydralm.data.readers.reading import Reading, describe_skipped
-from hydralm.errors import UserError
 
 
 class TextSource(ABC):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hydralm.console import track
+from hydralm.common.console import track
 from hydralm.data.cache import Cache, Facts, digest
 from hydralm.data.indexed import IndexedFile, token_type, write_index
 from hydralm.data.sources import TextSource

@@ -6,13 +6,13 @@ from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
-from hydralm.console import console, track
+from hydralm.common.console import console, track
+from hydralm.common.settings import require
 from hydralm.data.bpe import EOD_TOKEN, SMALLEST_VOCAB_SIZE, train_bpe
 from hydralm.data.cache import Cache, Facts
 from hydralm.data.sources import TextSource
 from hydralm.data.split import last_held_out_key, text_key
 from hydralm.data.tokenizer import Tokenizer
-from hydralm.model.settings import require
 
 _SAMPLE_CHARACTERS_PER_TOKEN = 1_200
 # A sample is drawn from this many times its size, at the start of a source that can be read in full.

@@ -6,7 +6,7 @@ from typing import Any
 
 import wandb
 
-from hydralm.errors import UserError
+from hydralm.common.errors import UserError
 from hydralm.training.metrics import STEP_LAPS
 from hydralm.training.tracking import default_project, logged_in, wandb_settings
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from hydralm.errors import UserError
-from hydralm.files import require_known_format, to_json, write_atomically
+from hydralm.common.errors import UserError
+from hydralm.common.files import require_known_format, to_json, write_atomically
 from hydralm.runs.folder import RunFolder
 
 FORMAT_VERSION = 1

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 import torch
 
+from hydralm.common.console import console
+from hydralm.common.settings import SettingError, require
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
-from hydralm.console import console
 from hydralm.model.config import KernelConfig
 from hydralm.model.costs import flops_per_token, size_of
-from hydralm.model.settings import SettingError, require
 from hydralm.model.stack import meta_model
 from hydralm.tasks import Task
 

@@ -13,13 +13,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from hydralm.config.overrides import flatten, from_hydra, parse_overrides, to_run_config, typed_keys
+from hydralm.common.console import console
+from hydralm.common.settings import SettingError
+from hydralm.config.overrides import flatten, from_hydra, overridden_keys, parse_overrides, to_run_config
 from hydralm.config.schema import RunConfig
-from hydralm.console import console
-from hydralm.experiments.crew import Crew, leads
+from hydralm.experiments.group import SweepGroup, leads
 from hydralm.experiments.jobs import BOOKKEEPING, Job, digest, jobs_in
-from hydralm.experiments.worker import Order, run_apart
-from hydralm.model.settings import SettingError
+from hydralm.experiments.worker import JobSpec, run_apart
 
 # More seeds, a wider grid of learning rates or more processes add to a sweep, and do not start another.
 EXTENDING = ("seed", "optim.lr", "train.take_turns")
@@ -48,28 +48,28 @@ def run_job(settings: DictConfig, swept_by_user: Collection[str]) -> None:
     if settings.match.by != "none" and settings.match.target is None:
         reference = to_run_config(compose(hydra.job.config_name, [*_lines(hydra.overrides.hydra), *fixed]))
 
-    order: Order | SettingError
+    spec: JobSpec | SettingError
     try:
-        order = Order(from_hydra(settings, overrides), typed_keys(overrides), reference)
-        asked = _settings(order.config)
+        spec = JobSpec(from_hydra(settings, overrides), overridden_keys(overrides), reference)
+        asked = _settings(spec.config)
     except SettingError as error:
-        order, asked = error, _settings(OmegaConf.to_container(settings))
+        spec, asked = error, _settings(OmegaConf.to_container(settings))
     if reference is not None:
         asked["match.reference"] = digest(_unusual(flatten(reference.model, "model.")))
     job = Job.find(Path(hydra.runtime.output_dir), _unusual(asked), own)
 
-    crew = Crew(hydra.job.num)
-    console.quiet = not crew.leads
+    group = SweepGroup(hydra.job.num)
+    console.quiet = not group.leads
     title = f"job {hydra.job.num + 1}: {' '.join(own)}"
     with ExitStack() as locks:
-        excuse = crew.from_leader("excuse", _claim(job, locks) if crew.leads else None)
-        console.print(f"{title} is skipped: {excuse}." if excuse else f"\n{title}")
-        if not excuse:
-            if crew.leads:
+        skip_reason = group.from_leader("skip_reason", _claim(job, locks) if group.leads else None)
+        console.print(f"{title} is skipped: {skip_reason}." if skip_reason else f"\n{title}")
+        if not skip_reason:
+            if group.leads:
                 job.describe(hydra.job.num, own, asked)
                 job.summary.unlink(missing_ok=True)
-            _attempt(job, order, crew)
-        crew.finish()
+            _attempt(job, spec, group)
+        group.finish()
 
 
 def _claim(job: Job, locks: ExitStack) -> str | None:
@@ -82,16 +82,16 @@ def _claim(job: Job, locks: ExitStack) -> str | None:
     return "it has finished with these settings" if job.finished else None
 
 
-def _attempt(job: Job, order: Order | SettingError, crew: Crew) -> None:
-    if isinstance(order, SettingError):
-        console.print(f"error: {order}")
-        if crew.leads:
-            job.record_end("failed", str(order))
+def _attempt(job: Job, spec: JobSpec | SettingError, group: SweepGroup) -> None:
+    if isinstance(spec, SettingError):
+        console.print(f"error: {spec}")
+        if group.leads:
+            job.record_end("failed", str(spec))
         return
     sweep = job.path.parent
-    order.config.run_dir = str(job.path)
-    order.config.logger.group = order.config.logger.group or sweep.name
-    if (stop_signal := run_apart(job, order, crew)) is not None:
+    spec.config.run_dir = str(job.path)
+    spec.config.logger.group = spec.config.logger.group or sweep.name
+    if (stop_signal := run_apart(job, spec, group)) is not None:
         console.print(f"The sweep in {sweep} is stopped. The same command resumes it.")
         sys.exit(128 + stop_signal)
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from hydralm.cli import exit_on_user_error, quieten_dependencies
+from hydralm.common.process import exit_on_user_error, quieten_dependencies
 from hydralm.config.schema import RunConfig
-from hydralm.experiments.crew import Crew, leads
+from hydralm.experiments.group import SweepGroup, leads
 from hydralm.experiments.jobs import Job
 from hydralm.training.signals import StopRequest
 
@@ -23,9 +23,9 @@ GRACE_SECONDS = 10  # for a rank to write down its own error, once another has f
 
 
 @dataclass
-class Order:
+class JobSpec:
     config: RunConfig
-    typed: set[str]  # the keys that the user set
+    overridden: set[str]  # the keys that the user set
     reference: RunConfig | None = None  # whose cost `match` aims for
 
     def train(self) -> dict[str, Any]:
@@ -34,26 +34,26 @@ class Order:
         from hydralm.training.launch import train
 
         config = self.config if self.config.match.by == "none" else matched(self.config, self.reference)
-        return train(config, self.typed)
+        return train(config, self.overridden)
 
 
-def run_apart(job: Job, order: Order, crew: Crew) -> int | None:
+def run_apart(job: Job, spec: JobSpec, group: SweepGroup) -> int | None:
     """Returns the signal that asked the sweep to stop, if one did. The job has saved its state by then."""
-    with StopRequest() as stop, crew.rendezvous() as environment:
-        process = multiprocessing.get_context("spawn").Process(target=_work, args=(job, order, environment))
+    with StopRequest() as stop, group.rendezvous() as environment:
+        process = multiprocessing.get_context("spawn").Process(target=_work, args=(job, spec, environment))
         process.start()
         try:
-            while process.is_alive() and stop.signal is None and crew.failure() is None:
+            while process.is_alive() and stop.signal is None and group.failure() is None:
                 process.join(POLL_SECONDS)
-            if crew.failure() is not None:
+            if group.failure() is not None:
                 process.join(GRACE_SECONDS)
                 process.kill()
         finally:  # also when submitit's handler exits, having put the job back in Slurm's queue
             _stop(process)
     if stop.signal is None and process.exitcode:
-        crew.report_failure(_cause_of_death(process.exitcode))
-    if crew.leads:
-        job.record_end("failed" if stop.signal is None else "interrupted", crew.failure())
+        group.report_failure(_cause_of_death(process.exitcode))
+    if group.leads:
+        job.record_end("failed" if stop.signal is None else "interrupted", group.failure())
     return stop.signal
 
 
@@ -73,7 +73,7 @@ def _cause_of_death(exit_code: int) -> str:
     return f"The job's process exited with code {exit_code}."
 
 
-def _work(job: Job, order: Order, environment: dict[str, str]) -> None:
+def _work(job: Job, spec: JobSpec, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     # Slurm warns every process of the time limit. The sweep's process acts on it, and stops this one.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
@@ -81,7 +81,7 @@ def _work(job: Job, order: Order, environment: dict[str, str]) -> None:
     quieten_dependencies()
     with exit_on_user_error():
         try:
-            order.train()
+            spec.train()
         except Exception as error:
             if leads():
                 job.record_end("failed", str(error) or repr(error))

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from hydralm.config.overrides import load_config, typed_keys
+from hydralm.common.errors import UserError
+from hydralm.common.settings import SettingError, require
+from hydralm.config.overrides import load_config, overridden_keys
 from hydralm.config.schema import RunConfig
 from hydralm.data import ValidationSamples, prepare
-from hydralm.errors import UserError
-from hydralm.model.settings import SettingError, require
 from hydralm.runs.source import Source
 
 MODEL_KEYS = ("device", "kernels")
@@ -35,7 +35,7 @@ def parse(
     for override in options.overrides:
         if "=" not in override:
             parser.error(f"{override!r} is neither an option nor KEY=VALUE")
-    for key in sorted(typed_keys(options.overrides)):
+    for key in sorted(overridden_keys(options.overrides)):
         if key not in keys and key.partition(".")[0] not in keys:
             raise SettingError(f"{key} has no effect on `{parser.prog}`, which takes: {allowed}.")
     return options, load_config(options.overrides)
@@ -48,7 +48,7 @@ def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -
             f"{source.path} learned a synthetic task and no text. Its summary.json has its scores."
         )
     require(config.task.name is None, "task.name", config.task.name, "is scored only in training; name text")
-    typed = typed_keys(overrides)
+    typed = overridden_keys(overrides)
     fix = f"conflicts with {source.path}, which brings its own tokenizer"
     require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
     if typed & NAMING_A_CORPUS:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hydralm.cuda_graphs import Captured
-from hydralm.errors import UserError
+from hydralm.common.cuda_graphs import Captured
+from hydralm.common.errors import UserError
 from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.megatron import run_layer

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hydralm.common.errors import UserError
+from hydralm.common.settings import require
 from hydralm.config.defaults import pick_device
 from hydralm.data import Tokenizer
-from hydralm.errors import UserError
 from hydralm.kernels import mxfp4
 from hydralm.kernels.backend import Choice
 from hydralm.model.config import KernelConfig, ModelConfig
@@ -17,9 +18,8 @@ from hydralm.model.expert_bank import PROJECTIONS, ExpertBank
 from hydralm.model.linear import Linear
 from hydralm.model.megatron import mixer_of
 from hydralm.model.router import Router
-from hydralm.model.settings import require
 from hydralm.model.stack import Embedding, Head, HydraLM, meta_model
-from hydralm.model.streams.junction import DynamicJunction, LearnedCollapse
+from hydralm.model.streams.hyper_connection import DynamicHyperConnection, LearnedCollapse
 from hydralm.runs.source import open_source
 
 
@@ -97,7 +97,7 @@ def _round_matrices(model: HydraLM, choices: Mapping[str, Choice]) -> None:
     casting = [m for m in model.modules() if isinstance(m, Embedding | Head | Linear | Router | ExpertBank)]
     matrices = [parameter for module in casting for parameter in module.parameters(recurse=False)]
     if "mhc" in choices and choices["mhc"].backend != "torch":  # the fallback projects the streams in fp32
-        matrices += [m.fn for m in model.modules() if isinstance(m, DynamicJunction | LearnedCollapse)]
+        matrices += [m.fn for m in model.modules() if isinstance(m, DynamicHyperConnection | LearnedCollapse)]
     for matrix in matrices:
         matrix.data = matrix.data.to(model.dtype)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hydralm.console import track
+from hydralm.common.console import track
 from hydralm.data import IGNORE_INDEX, ValidationSamples
 from hydralm.inference.decoder import pieces
 from hydralm.model.stack import HydraLM

@@ -4,8 +4,8 @@ import math
 import os
 from typing import NamedTuple
 
+from hydralm.common.settings import require
 from hydralm.config.schema import RunConfig
-from hydralm.model.settings import require
 
 
 class Layout(NamedTuple):

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hydralm.console import console
-from hydralm.errors import UserError
+from hydralm.common.console import console
+from hydralm.common.errors import UserError
 
 T = TypeVar("T")
 

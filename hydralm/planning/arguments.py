@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from hydralm.config.overrides import load_config, typed_keys
+from hydralm.config.overrides import load_config, overridden_keys
 from hydralm.config.schema import RunConfig
 from hydralm.data.named_tokenizer import named_tokenizer
 from hydralm.runs.source import adopt_architecture, open_source
@@ -18,7 +18,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[ar
     config = load_config(options.overrides)
     if config.init_from:
         source = open_source(config.init_from)
-        config = adopt_architecture(config, source.config, typed_keys(options.overrides))
+        config = adopt_architecture(config, source.config, overridden_keys(options.overrides))
     if config.match.by != "none":
         from hydralm.experiments.matching import matched  # Megatron takes seconds to import
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from hydralm.planning.cards import CARDS
+from hydralm.common.cards import CARDS
 
 BASES = {
     "calibrated": "an estimate calibrated on one such GPU",

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from hydralm.common.cards import CARDS, Card
 from hydralm.config.defaults import fill_defaults
 from hydralm.config.schema import RunConfig
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.parallel.layout import plan_layout
-from hydralm.planning.cards import CARDS, Card
 from hydralm.planning.fitting import GIB
 from hydralm.planning.planner import Planner
 from hydralm.planning.speed import CALIBRATED_CARD

@@ -4,8 +4,8 @@ import os
 
 import torch
 
+from hydralm.common.errors import UserError
 from hydralm.config.schema import RunConfig
-from hydralm.errors import UserError
 from hydralm.model.config import KernelConfig
 from hydralm.model.stack import meta_model
 from hydralm.parallel.layout import Layout

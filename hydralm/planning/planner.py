@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from hydralm.common.cards import Card
 from hydralm.config.schema import RunConfig
 from hydralm.model.config import KernelConfig
 from hydralm.model.expert_bank import ExpertBank
@@ -16,7 +17,6 @@ from hydralm.model.regions import find_regions
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.layout import Layout
 from hydralm.planning import speed
-from hydralm.planning.cards import Card
 from hydralm.planning.replay import Pass, dispatched, recomputed, replay
 from hydralm.planning.tracing import Cost, scalable_rows, trace
 from hydralm.planning.weights import FP32, Traffic, Weights, state_of, traffic_of

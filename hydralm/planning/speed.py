@@ -8,7 +8,6 @@ from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.linear import Linear
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.layout import Layout
-from hydralm.planning.cards import Card
 from hydralm.planning.graphs import Kernel
 from hydralm.planning.weights import FP32, Weights
 from hydralm.training.muon import ITERATIONS

@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from hydralm.console import console
-from hydralm.errors import UserError
-from hydralm.files import checksum, require_known_format, sync, to_json, write_atomically
+from hydralm.common.console import console
+from hydralm.common.errors import UserError
+from hydralm.common.files import checksum, require_known_format, sync, to_json, write_atomically
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World, host_group
 

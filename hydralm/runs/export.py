@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import hydralm
+from hydralm.common.errors import UserError
+from hydralm.common.files import checksum, require_known_format, sync, to_json
 from hydralm.config.overrides import to_run_config
 from hydralm.data import Tokenizer
-from hydralm.errors import UserError
-from hydralm.files import checksum, require_known_format, sync, to_json
 from hydralm.model.config import ModelConfig
 
 FORMAT_VERSION = 1

@@ -17,10 +17,10 @@ import yaml
 from omegaconf import OmegaConf
 
 import hydralm
+from hydralm.common.errors import UserError
+from hydralm.common.files import require_known_format, to_json, write_atomically
 from hydralm.config.overrides import to_run_config
 from hydralm.config.schema import RunConfig
-from hydralm.errors import UserError
-from hydralm.files import require_known_format, to_json, write_atomically
 
 FORMAT_VERSION = 1
 

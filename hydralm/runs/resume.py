@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from hydralm.common.errors import UserError
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
-from hydralm.errors import UserError
 
 # Settings that decide the losses. The corpus is compared by its content, so its files may move.
 FIXED = ("model.", "optim.", "seed", "init_from", "train.seq_len", "train.batch_size", "data.tokenizer")

@@ -7,10 +7,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from hydralm.common.errors import UserError
 from hydralm.config.overrides import flatten, nest, to_run_config
 from hydralm.config.schema import RunConfig
 from hydralm.data import Tokenizer
-from hydralm.errors import UserError
 from hydralm.model.config import ModelConfig
 from hydralm.runs.checkpoint import latest_checkpoint
 from hydralm.runs.export import is_export, read_export
@@ -83,16 +83,16 @@ def _open_run(folder: RunFolder) -> Source:
     return Source(folder.path, model, tokenizer, config.train.seq_len, read_weights, config)
 
 
-def adopt_architecture(config: RunConfig, source: ModelConfig, typed: Collection[str]) -> RunConfig:
-    """`config` with the source's model. Of the keys that the user typed, only adjustable ones may differ."""
+def adopt_architecture(config: RunConfig, source: ModelConfig, overridden: Collection[str]) -> RunConfig:
+    """`config` with the source's model. Of the keys that the user overridden, only adjustable ones may differ."""
     asked, adopted = flatten(config.model, "model."), flatten(source, "model.")
     conflicts = []
     for key, value in asked.items():
         # A preset is a claim about the architecture, but does not choose how to train it.
-        by_preset = "model" in typed and key not in (*ADJUSTABLE, "model.vocab_size")
-        if key in typed and key in ADJUSTABLE:
+        by_preset = "model" in overridden and key not in (*ADJUSTABLE, "model.vocab_size")
+        if key in overridden and key in ADJUSTABLE:
             adopted[key] = value
-        elif (key in typed or by_preset) and value != adopted[key]:
+        elif (key in overridden or by_preset) and value != adopted[key]:
             conflicts.append(f"\n  {key} is {adopted[key]} there, not {value}")
     if conflicts:
         raise UserError(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from hydralm.model.settings import require, require_choice, require_positive
+from hydralm.common.settings import require, require_choice, require_positive
 
 MAX_ITEMS = 6  # 720 permutations; the table of their products grows with the square
 

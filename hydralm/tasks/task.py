@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from hydralm.common.errors import UserError
+from hydralm.common.settings import require
 from hydralm.data import Batch, Tokenizer
-from hydralm.errors import UserError
-from hydralm.model.settings import require
 from hydralm.tasks.config import TaskConfig
 from hydralm.tasks.problems import START, Problem, Recall, StateTracking
 

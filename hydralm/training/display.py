@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from hydralm.console import console
+from hydralm.common.console import console
 from hydralm.kernels.backend import Choice
 from hydralm.model.costs import Size
 from hydralm.parallel.world import World

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from hydralm.common.errors import UserError
 from hydralm.config.schema import RunConfig
 from hydralm.data import Batch
-from hydralm.errors import UserError
 from hydralm.model.forward_only import forward_only
 from hydralm.model.megatron import run_layer
 from hydralm.model.registry import MIXERS
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World
-from hydralm.training.passes import micro_batches
+from hydralm.training.accumulation import micro_batches
 
 
 def first_fault(model: HydraLM, batch: Batch, micro_batch_size: int, world: World) -> str:

@@ -7,7 +7,7 @@ from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.forward_only import forward_only
 from hydralm.model.stack import HydraLM
 from hydralm.model.streams import stream_health
-from hydralm.training.passes import MicroBatch
+from hydralm.training.accumulation import MicroBatch
 from hydralm.training.replayer import Replayer, Values
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from hydralm.common.console import console
+from hydralm.common.errors import UserError
 from hydralm.config.defaults import pick_device
 from hydralm.config.schema import RunConfig
-from hydralm.console import console
-from hydralm.errors import UserError
 from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.model.forward_only import forward_only
@@ -20,30 +20,30 @@ from hydralm.parallel.world import World, join_world
 from hydralm.runs.checkpoint import Checkpoint, CheckpointWriter, latest_checkpoint, list_checkpoints
 from hydralm.runs.folder import RunFolder
 from hydralm.training import display
+from hydralm.training.accumulation import micro_batches
 from hydralm.training.faults import explaining_out_of_memory
 from hydralm.training.loop import run_steps
 from hydralm.training.metrics import MetricsLog, Throughput
-from hydralm.training.passes import micro_batches
+from hydralm.training.precompile import Precompiler
 from hydralm.training.setup import Setup, set_up
 from hydralm.training.signals import StopRequest
 from hydralm.training.summary import results_of
 from hydralm.training.tracking import Tracker
 from hydralm.training.trainer import Trainer, build_trainer
 from hydralm.training.validation import validate
-from hydralm.training.warmup import WarmUp
 
 
-def train(config: RunConfig, typed: Collection[str] = ()) -> dict[str, Any]:
-    """Run or resume, and return the summary. `typed` holds the keys that the user set."""
+def train(config: RunConfig, overridden: Collection[str] = ()) -> dict[str, Any]:
+    """Run or resume, and return the summary. `overridden` holds the keys that the user set."""
     with (
         join_world(pick_device(config.device)) as world,
         ExitStack() as locks,
-        closing(WarmUp(world)) as warm_up,
+        closing(Precompiler(world)) as precompiler,
     ):
         # A folder that exists is locked first. A new one is made only once the run has passed its checks.
         folder, checkpoint = world.from_leader(lambda: _reopen(config, locks))
-        setup = set_up(config, typed, checkpoint, world, warm_up)
-        return _run(setup, world.from_leader(lambda: _begin(setup, folder, locks)), world, warm_up)
+        setup = set_up(config, overridden, checkpoint, world, precompiler)
+        return _run(setup, world.from_leader(lambda: _begin(setup, folder, locks)), world, precompiler)
 
 
 def _reopen(config: RunConfig, locks: ExitStack) -> tuple[RunFolder | None, Checkpoint | None]:
@@ -70,7 +70,7 @@ def _begin(setup: Setup, folder: RunFolder | None, locks: ExitStack) -> RunFolde
     return folder
 
 
-def _run(setup: Setup, folder: RunFolder, world: World, warm_up: WarmUp) -> dict[str, Any]:
+def _run(setup: Setup, folder: RunFolder, world: World, precompiler: Precompiler) -> dict[str, Any]:
     config = setup.config
     model = meta_model(config.model, config.kernels, world.device)
     size, choices = size_of(model), model.kernel_choices(world.device)
@@ -92,7 +92,7 @@ def _run(setup: Setup, folder: RunFolder, world: World, warm_up: WarmUp) -> dict
         with explaining_out_of_memory(config), StopRequest() as stop:
             weights = setup.source.read_weights if setup.source else None
             trainer = build_trainer(model, config, setup.plan, setup.layout, world, weights)
-            _get_ready(trainer, setup, warm_up)
+            _get_ready(trainer, setup, precompiler)
             _train(trainer, setup, folder, tracker, stop)
         stopped = {"status": "interrupted", "signal": stop.signal or signal.SIGTERM}
         summary |= stopped if trainer.steps_done < setup.plan.steps else {"status": "finished"}
@@ -120,19 +120,19 @@ def _run(setup: Setup, folder: RunFolder, world: World, warm_up: WarmUp) -> dict
     return summary
 
 
-def _get_ready(trainer: Trainer, setup: Setup, warm_up: WarmUp) -> None:
+def _get_ready(trainer: Trainer, setup: Setup, precompiler: Precompiler) -> None:
     if setup.checkpoint is not None:
         trainer.restore(setup.checkpoint)
         console.print(f"Resuming from {setup.checkpoint.path}.")
     if setup.config.compile.mode != "none" or trainer.world.device.type == "cuda":
         console.print("Compiling. This is quicker once the caches are warm.")
-    if warm_up.running:
+    if precompiler.running:
         # Tracing the model is work that only this process can do, and a forward pass takes little memory.
         rows = setup.plan.micro_batch_size
         (part,) = micro_batches(setup.train_samples.batch(range(rows)), rows, trainer.world.device)
         with forward_only():
             trainer.model.loss(*part)
-        warm_up.wait()
+        precompiler.wait()
 
 
 def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest) -> None:

@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NoReturn
 
-from hydralm.console import console, track
+from hydralm.common.console import console, track
+from hydralm.common.errors import UserError
 from hydralm.data import Batch, TrainSamples
-from hydralm.errors import UserError
 from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import CheckpointWriter
 from hydralm.tasks import TaskSamples
+from hydralm.training.device_lock import device_lock
 from hydralm.training.display import show_validation, step_status
 from hydralm.training.faults import first_fault
 from hydralm.training.metrics import MetricsLog, Record
@@ -19,7 +20,6 @@ from hydralm.training.profiling import Profiler
 from hydralm.training.setup import Setup
 from hydralm.training.signals import StopRequest
 from hydralm.training.trainer import Trainer
-from hydralm.training.turns import turn_on
 from hydralm.training.validation import validate
 
 
@@ -66,7 +66,7 @@ def run_steps(
             if stopping:
                 return
             if config.train.take_turns and step == steps.start and not last:  # compiling is over
-                turn.enter_context(turn_on(world.device, stop))
+                turn.enter_context(device_lock(world.device, stop))
                 clock.lap("time/waiting")
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hydralm.files import to_json
+from hydralm.common.cards import PEAK_TFLOPS
+from hydralm.common.files import to_json
 from hydralm.parallel.world import World
-from hydralm.planning.cards import PEAK_TFLOPS
 from hydralm.training.clock import Clock, Laps
 
 Record = dict[str, Any]

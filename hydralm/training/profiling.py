@@ -10,12 +10,12 @@ from rich.table import Table
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
-from hydralm.console import console
+from hydralm.common.console import console
 from hydralm.data import Batch
 from hydralm.model.megatron import run_layer
 from hydralm.model.regions import find_regions
 from hydralm.model.stack import HydraLM
-from hydralm.training.passes import MicroBatch, micro_batches
+from hydralm.training.accumulation import MicroBatch, micro_batches
 from hydralm.training.setup import Setup
 from hydralm.training.trainer import Trainer
 

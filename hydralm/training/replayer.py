@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hydralm.cuda_graphs import Captured
+from hydralm.common.cuda_graphs import Captured
 from hydralm.parallel.world import World
 
 Values = dict[str, Tensor]

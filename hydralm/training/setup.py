@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from hydralm.common.errors import UserError
+from hydralm.common.settings import require
 from hydralm.config.defaults import Plan, fill_defaults
 from hydralm.config.schema import RunConfig
 from hydralm.data import Corpus, Tokenizer, TrainSamples, ValidationSamples, prepare
-from hydralm.errors import UserError
 from hydralm.kernels.backend import choose
-from hydralm.model.settings import require
 from hydralm.model.stack import meta_model
 from hydralm.parallel.layout import Layout, plan_layout
 from hydralm.parallel.world import World
@@ -21,7 +21,7 @@ from hydralm.runs.folder import RunFolder
 from hydralm.runs.resume import inherit_defaults, refusal, require_same_run
 from hydralm.runs.source import Source, adopt_architecture, open_source
 from hydralm.tasks import HeldOutSamples, Task, TaskSamples
-from hydralm.training.warmup import WarmUp
+from hydralm.training.precompile import Precompiler
 
 
 @dataclass
@@ -38,9 +38,13 @@ class Setup:
 
 
 def set_up(
-    config: RunConfig, typed: Collection[str], checkpoint: Checkpoint | None, world: World, warm_up: WarmUp
+    config: RunConfig,
+    overridden: Collection[str],
+    checkpoint: Checkpoint | None,
+    world: World,
+    precompiler: Precompiler,
 ) -> Setup:
-    """`typed` holds the keys that the user set. Nothing is written to the run folder."""
+    """`overridden` holds the keys that the user set. Nothing is written to the run folder."""
     source = tokenizer = recorded = None
     record: dict[str, Any] = {"wandb_id": secrets.token_hex(6)}
     if checkpoint:
@@ -48,12 +52,12 @@ def set_up(
         recorded, record, tokenizer = folder.read_config(), folder.read_record(), Tokenizer.load(folder.path)
         inherit_defaults(config, recorded)
         if config.init_from:
-            config = adopt_architecture(config, recorded.model, typed)
+            config = adopt_architecture(config, recorded.model, overridden)
         elif config.model.vocab_size == record["asked_vocab_size"]:
             config.model.vocab_size = recorded.model.vocab_size
     elif config.init_from:
         source = open_source(config.init_from)
-        config, tokenizer = adopt_architecture(config, source.config, typed), source.tokenizer
+        config, tokenizer = adopt_architecture(config, source.config, overridden), source.tokenizer
         fix = f"conflicts with init_from={config.init_from}, which brings its own tokenizer"
         require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
     record.setdefault("asked_vocab_size", config.model.vocab_size)
@@ -65,14 +69,14 @@ def set_up(
         require_same_run(config, recorded)
     _check_model(config, world.device)
     if not fit_micro_batch:
-        warm_up.start(config, plan)
+        precompiler.start(config, plan)
 
     corpus: Corpus | Task = (
         Task(config.task, tokenizer)
         if config.task.name
         else prepare(config.data, config.model.vocab_size, tokenizer)
     )
-    _follow_tokenizer(config, corpus.tokenizer, typed)
+    _follow_tokenizer(config, corpus.tokenizer, overridden)
     if record.setdefault("corpus", corpus.fingerprint) != corpus.fingerprint:
         raise refusal(config, {"the corpus (data.*, or its files)": (record["corpus"], corpus.fingerprint)})
     if world.any(world.from_leader(lambda: corpus.fingerprint) != corpus.fingerprint)[0]:
@@ -84,7 +88,7 @@ def set_up(
 
         rows = world.from_leader(lambda: fitting_micro_batch(config, layout, world.device))
         config.train.micro_batch_size, plan = rows, replace(plan, micro_batch_size=rows)
-        warm_up.start(config, plan)
+        precompiler.start(config, plan)
     train_samples = corpus.train_samples(plan.seq_len, config.seed)
     validation_samples = corpus.validation_samples(plan.seq_len, plan.eval_tokens)
     return Setup(config, plan, layout, corpus, train_samples, validation_samples, checkpoint, source, record)
@@ -103,8 +107,8 @@ def _check_model(config: RunConfig, device: torch.device) -> None:
         choose(op, backend, device, {"triton": None, "cuda": None})
 
 
-def _follow_tokenizer(config: RunConfig, tokenizer: Tokenizer, typed: Collection[str]) -> None:
-    if config.data.tokenizer is not None and "model.vocab_size" in typed:
+def _follow_tokenizer(config: RunConfig, tokenizer: Tokenizer, overridden: Collection[str]) -> None:
+    if config.data.tokenizer is not None and "model.vocab_size" in overridden:
         fix = f"differs from the tokenizer's {tokenizer.vocab_size}; leave it out, and the embedding follows"
         require(
             config.model.vocab_size == tokenizer.vocab_size, "model.vocab_size", config.model.vocab_size, fix

@@ -15,10 +15,10 @@ from hydralm.parallel.sharding import Weights, materialise
 from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.source import MODEL_PREFIX
+from hydralm.training.accumulation import GradientAccumulator, micro_batches
 from hydralm.training.clock import Clock
 from hydralm.training.health import Health
 from hydralm.training.optimizer import Optimizer
-from hydralm.training.passes import Accumulator, micro_batches
 from hydralm.training.replayer import Replayer, Values
 
 
@@ -30,7 +30,7 @@ class Trainer:
         self.steps_done = 0
         self.optimizer = Optimizer(model, config.optim, plan, world)
         self._replayer = Replayer(world, config.compile.cuda_graphs)
-        self.accumulator = Accumulator(model, world, self._replayer)
+        self.accumulator = GradientAccumulator(model, world, self._replayer)
         self._health = Health(model, self._replayer)
         self.clock = Clock(model.device)
         self._seed = config.seed

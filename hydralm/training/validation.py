@@ -12,7 +12,7 @@ from hydralm.model.stack import HydraLM
 from hydralm.parallel.world import World
 from hydralm.tasks import HeldOutSamples
 from hydralm.tasks.accuracy import accuracies
-from hydralm.training.passes import micro_batches
+from hydralm.training.accumulation import micro_batches
 
 
 def validate(

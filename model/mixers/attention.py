@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hydralm.common.settings import require, require_positive
 from hydralm.kernels.attention import document_attention, masked_attention
 from hydralm.kernels.documents import document_starts
 from hydralm.model.linear import Linear
-from hydralm.model.settings import require, require_positive
 
 __all__ = ["Attention", "AttentionConfig", "AttentionState"]
 

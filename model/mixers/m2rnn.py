@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.common.settings import require, require_choice, require_positive
 from hydralm.kernels.backend import Choice
 from hydralm.kernels.m2rnn import CLIP_RULES, causal_conv, gated_norm, m2rnn, select_backend
 from hydralm.model.linear import Linear
 from hydralm.model.norm import Norm
-from hydralm.model.settings import require, require_choice, require_positive
 
 __all__ = ["M2RNN", "M2RNNConfig", "M2RNNState"]
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.common.settings import require, require_choice, require_positive
 from hydralm.kernels.backend import Choice
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3, select_backend
 from hydralm.model.linear import Linear
 from hydralm.model.norm import Norm
-from hydralm.model.settings import require, require_choice, require_positive
 
 __all__ = ["Mamba3", "Mamba3Config"]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.common.settings import require_positive
 from hydralm.model.linear import Linear
-from hydralm.model.settings import require_positive
 
 __all__ = ["MLP", "MLPConfig"]
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from hydralm.common.settings import require, require_choice, require_non_negative, require_positive
 from hydralm.kernels.backend import Choice
 from hydralm.model.expert_bank import SCALE_RULES, WEIGHT_MODES, ExpertBank
 from hydralm.model.mixers.mlp import MLP, MLPConfig
 from hydralm.model.router import Router, Routing
-from hydralm.model.settings import require, require_choice, require_non_negative, require_positive
 
 __all__ = ["MoE", "MoEConfig"]
 

@@ -3,13 +3,19 @@
 from hydralm.kernels.mhc import Carry
 from hydralm.model.streams.config import StreamsConfig
 from hydralm.model.streams.health import StreamHealth, stream_health
-from hydralm.model.streams.junction import Collapse, Junction, expand_streams, make_collapse, make_junction
+from hydralm.model.streams.hyper_connection import (
+    Collapse,
+    HyperConnection,
+    expand_streams,
+    make_collapse,
+    make_junction,
+)
 from hydralm.model.streams.recompute import StreamRecomputation
 
 __all__ = [
     "Carry",
     "Collapse",
-    "Junction",
+    "HyperConnection",
     "StreamHealth",
     "StreamRecomputation",
     "StreamsConfig",

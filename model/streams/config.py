@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from hydralm.common.settings import require, require_choice
 from hydralm.kernels.mhc import MAX_STREAMS
-from hydralm.model.settings import require, require_choice
 
 DEFAULT_ITERATIONS = {"static": 5, "dynamic": 20}
 # Both backends unroll Sinkhorn when compiled.

@@ -11,7 +11,7 @@ from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import compile_model, recompute_regions
 from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World
-from hydralm.training.passes import Accumulator, micro_batches
+from hydralm.training.accumulation import GradientAccumulator, micro_batches
 from hydralm.training.replayer import Replayer
 
 ROWS, SEQ_LEN = 4, 4096
@@ -40,7 +40,9 @@ def step(*overrides: str) -> Workload:
     batch = Batch(tokens, targets, torch.zeros_like(tokens, dtype=torch.int32), 0)
     parts = micro_batches(batch, plan.micro_batch_size, device)
     world = World(device)
-    accumulator = Accumulator(model, world, Replayer(world, cuda_graphs=False))  # the harness captures it
+    accumulator = GradientAccumulator(
+        model, world, Replayer(world, cuda_graphs=False)
+    )  # the harness captures it
 
     @torch.no_grad()
     def check() -> None:

@@ -96,8 +96,8 @@ def main():
     sys.addaudithook(_only_loopback)
     import datasets
 
+    from hydralm.common.errors import UserError
     from hydralm.data import DataConfig, prepare
-    from hydralm.errors import UserError
     from tests.data.support import VOCAB_SIZE, stored_texts
 
     time.sleep = lambda _, sleep=time.sleep: sleep(0)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hydralm.common.errors import UserError
 from hydralm.data import DataConfig, cache, prepare, sources, tokenizing
-from hydralm.errors import UserError
 from tests.data.support import VOCAB_SIZE, json_lines, stored_texts, stories, write
 
 TEXTS = stories(60)

@@ -12,7 +12,6 @@ import pytest
 
 from hydralm.data import Tokenizer, hub_dataset
 from hydralm.data.bpe import EOD_TOKEN, train_bpe
-from hydralm.errors import UserError
 from tests.data.mock_hub import MockHub
 from tests.data.support import json_lines, stored_texts, stories, write
 

@@ -3,6 +3,8 @@ import pytest
 import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
+from hydralm.common.errors import UserError
+from hydralm.common.settings import SettingError
 from hydralm.data import SourceConfig, Tokenizer, indexed
 from hydralm.errors import UserError
 from hydralm.model.settings import SettingError

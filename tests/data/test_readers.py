@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hydralm.common.errors import UserError
 from hydralm.data.readers import json_records
-from hydralm.errors import UserError
 from tests.data.support import json_lines, read, stories, write
 
 TEXTS = ["Café “déjà” vu, naïve; €5", "NA", "007", 'She said "hi"\n\nand\tleft', "null", "2024-01-02", "1.50"]

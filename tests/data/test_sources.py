@@ -8,11 +8,11 @@ import pytest
 from omegaconf import OmegaConf
 
 import hydralm
+from hydralm.common.errors import UserError
+from hydralm.common.settings import SettingError
 from hydralm.data import DataConfig, SourceConfig, cache, prepare, tokenizing
 from hydralm.data.cache import Cache
 from hydralm.data.sources import text_source
-from hydralm.errors import UserError
-from hydralm.model.settings import SettingError
 from tests.data.support import json_lines, stored_documents, stored_texts, stories, write
 
 TEXTS = stories(40)

@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hydralm.common.errors import UserError
+from hydralm.common.settings import SettingError
 from hydralm.data import Tokenizer
 from hydralm.data.bpe import EOD_TOKEN, _merges, train_bpe
 from hydralm.data.named_tokenizer import named_tokenizer

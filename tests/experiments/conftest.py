@@ -15,9 +15,9 @@ def trained(monkeypatch):
     """Jobs train in this process, and their orders are collected here."""
     orders = []
 
-    def run(job, order, crew):
+    def run(job, order, group):
         orders.append(order)
-        run_here(job, order, crew)
+        run_here(job, order, group)
 
     monkeypatch.setattr(sweep, "run_apart", run)
     return orders
@@ -28,7 +28,7 @@ def ordered(monkeypatch):
     """Jobs finish without training, and their orders are collected here."""
     orders = []
 
-    def run(job, order, crew):
+    def run(job, order, group):
         orders.append(order)
         job.record_end("finished")
 

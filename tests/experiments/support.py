@@ -9,11 +9,11 @@ import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
 from hydralm import cli
+from hydralm.common.files import to_json
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
 from hydralm.experiments.jobs import Job
 from hydralm.experiments.matching import with_changes
-from hydralm.files import to_json
 
 TINY_TASK = ["model=hydra_tiny", "data=parity", "train.seq_len=8", "train.batch_size=2", "train.steps=2"]
 TINY_TASK += ["eval.tokens=64", "logger=none", "device=cpu"]
@@ -29,7 +29,7 @@ def hydralm(*arguments):
     return 0
 
 
-def run_here(job, order, crew):
+def run_here(job, order, group):
     """Stands in for `run_apart`, whose new process takes seconds to import PyTorch."""
     with contextlib.suppress(SystemExit), cli.exit_on_user_error():
         order.train()

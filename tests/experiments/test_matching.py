@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from hydralm.common.settings import SettingError
 from hydralm.config.overrides import flatten, load_config
 from hydralm.experiments.matching import TOLERANCE, matched
 from hydralm.model.costs import flops_per_token, size_of
-from hydralm.model.settings import SettingError
 from hydralm.model.stack import meta_model
 
 COSTS = {

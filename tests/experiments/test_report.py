@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from hydralm.common.errors import UserError
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
-from hydralm.errors import UserError
 from hydralm.experiments.report.caveats import caveats
 from hydralm.experiments.report.comparison import compare
 from hydralm.experiments.report.intervals import difference

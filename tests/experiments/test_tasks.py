@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hydralm.common.errors import UserError
+from hydralm.common.settings import SettingError
 from hydralm.data import IGNORE_INDEX, Tokenizer
-from hydralm.errors import UserError
-from hydralm.model.settings import SettingError
 from hydralm.tasks import Task, TaskConfig
 from hydralm.tasks.accuracy import accuracies
 from tests.experiments.support import TINY_TASK, hydralm

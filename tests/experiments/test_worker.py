@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from hydralm.experiments import crew, sweep, worker
-from hydralm.experiments.crew import Crew
+from hydralm.experiments import group, sweep, worker
+from hydralm.experiments.group import SweepGroup
 from hydralm.experiments.jobs import jobs_in
 from hydralm.experiments.worker import run_apart
 from tests.experiments.support import TINY_TASK, hydralm, run_here, statuses
@@ -27,8 +27,8 @@ class Killed:
 
 
 def test_the_sweep_outlives_a_job_that_is_killed(monkeypatch):
-    def run(job, order, crew):
-        return run_apart(job, order, crew) if order.config.seed == 0 else run_here(job, order, crew)
+    def run(job, order, group):
+        return run_apart(job, order, group) if order.config.seed == 0 else run_here(job, order, group)
 
     monkeypatch.setattr(sweep, "run_apart", run)
     monkeypatch.setattr(worker, "_work", Killed())
@@ -59,8 +59,8 @@ def test_a_signal_saves_the_job_and_stops_the_sweep():
 
 def test_ranks_follow_the_leader_and_learn_of_the_first_failure(monkeypatch):
     store, ranks = dist.HashStore(), iter([0, 1, 0])
-    monkeypatch.setattr(crew, "_meet", lambda: (store, next(ranks), 2))
-    leader, follower = Crew(0), Crew(0)
+    monkeypatch.setattr(group, "_meet", lambda: (store, next(ranks), 2))
+    leader, follower = SweepGroup(0), SweepGroup(0)
     with ThreadPoolExecutor(1) as thread:
         heard = thread.submit(follower.from_leader, "excuse", "its own opinion")
         assert leader.from_leader("excuse", None) is None
@@ -69,4 +69,4 @@ def test_ranks_follow_the_leader_and_learn_of_the_first_failure(monkeypatch):
     follower.report_failure("out of memory")
     leader.report_failure("lost its peer")
     assert leader.failure() == "Rank 1: out of memory"
-    assert Crew(1).failure() is None
+    assert SweepGroup(1).failure() is None

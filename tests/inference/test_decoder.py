@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hydralm.common.errors import UserError
 from hydralm.config.overrides import load_config
-from hydralm.errors import UserError
 from hydralm.inference import decoder
 from hydralm.inference.decoder import PIECE, Decoder, pieces
 from hydralm.inference.sampling import Sampling

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from hydralm.common.settings import SettingError
 from hydralm.model.mixers.m2rnn import M2RNN, M2RNNConfig
-from hydralm.model.settings import SettingError
 from tests.kernels.m2rnn_emulator import both_backends, on_either_backend
 from tests.support.numerics import DEVICE, assert_close
 from tests.support.vectors import doc_ids_of

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from hydralm.common.settings import SettingError
 from hydralm.model.mixers.mamba3 import Mamba3, Mamba3Config
-from hydralm.model.settings import SettingError
 from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import DEVICE, assert_close
 from tests.support.vectors import doc_ids_of

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from hydralm.common.settings import SettingError
 from hydralm.kernels import mhc
 from hydralm.kernels.backend import BackendError
 from hydralm.model.linear import Linear
 from hydralm.model.norm import Norm
-from hydralm.model.settings import SettingError
 from hydralm.model.streams import (
     StreamRecomputation,
     StreamsConfig,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hydralm.cli import main
-from hydralm.errors import UserError
+from hydralm.common.errors import UserError
 from hydralm.model.costs import size_of
 from hydralm.planning.fitting import GIB
 from hydralm.planning.planner import USABLE_SHARE

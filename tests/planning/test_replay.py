@@ -9,7 +9,6 @@ from hydralm.kernels.experts import description as experts
 from hydralm.kernels.m2rnn import description as m2rnn
 from hydralm.kernels.mamba3 import description as mamba3
 from hydralm.model.regions import compiled_graphs, recompute_regions
-from hydralm.planning.cards import CARDS
 from hydralm.planning.planner import USABLE_SHARE
 from hydralm.planning.replay import replay
 from hydralm.planning.tracing import trace

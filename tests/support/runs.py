@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from hydralm.config.overrides import load_config, typed_keys
+from hydralm.config.overrides import load_config, overridden_keys
 from hydralm.runs.checkpoint import latest_checkpoint
 from hydralm.runs.folder import RunFolder
 from hydralm.training.launch import train
@@ -57,13 +57,13 @@ class Runs:
             "train.batch_size": 4,
             "run_dir": run_dir,
         }
-        typed = typed_keys(overrides)
+        typed = overridden_keys(overrides)
         kept = [f"{key}={value}" for key, value in defaults.items() if key not in typed and value is not None]
         return [*kept, *overrides]
 
     def train(self, run_dir, *overrides):
         arguments = self.arguments(run_dir, *overrides)
-        return train(load_config(arguments), typed_keys(arguments))
+        return train(load_config(arguments), overridden_keys(arguments))
 
 
 def column(run_dir, key):

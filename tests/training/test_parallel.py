@@ -12,11 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from hydralm.common.settings import SettingError
 from hydralm.config.defaults import fill_defaults
 from hydralm.config.overrides import load_config
 from hydralm.model.regions import compile_model
 from hydralm.model.router import Router
-from hydralm.model.settings import SettingError
 from hydralm.parallel.layout import plan_layout
 from hydralm.training import trainer
 from hydralm.training.trainer import Trainer

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from hydralm.cli import main
-from hydralm.errors import UserError
+from hydralm.common.errors import UserError
 from hydralm.runs import checkpoint
 from hydralm.runs.folder import RunFolder
 from hydralm.training.trainer import Trainer

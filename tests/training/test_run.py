@@ -13,8 +13,8 @@ import pytest
 import torch
 import yaml
 
+from hydralm.common.errors import UserError
 from hydralm.config.overrides import load_config
-from hydralm.errors import UserError
 from hydralm.model.stack import HydraLM
 from hydralm.runs.folder import RunFolder
 from hydralm.training import tracking

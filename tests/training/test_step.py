@@ -9,6 +9,7 @@ from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.regions import compile_model
 from hydralm.model.router import Router
 from hydralm.parallel.world import World
+from hydralm.training.accumulation import micro_batches
 from hydralm.training.health import Health
 from hydralm.training.metrics import MetricsLog, Throughput
 from hydralm.training.passes import micro_batches

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
+from hydralm.common.errors import UserError
 from hydralm.data.config import SourceConfig
 from hydralm.data.readers.delimited import read_delimited
 from hydralm.data.readers.json_records import read_json, read_json_lines
@@ -14,7 +15,6 @@ from hydralm.data.readers.parquet import read_parquet
 from hydralm.data.readers.reading import Reading
 from hydralm.data.readers.streams import COMPRESSION_SUFFIXES, inner_name, open_bytes
 from hydralm.data.readers.text import read_text
-from hydralm.errors import UserError
 
 __all__ = ["data_files", "format_of", "is_code", "read_file"]
 

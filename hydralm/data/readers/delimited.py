@@ -10,9 +10,9 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from hydralm.common.errors import UserError
 from hydralm.data.readers.reading import Reading
 from hydralm.data.readers.streams import whole_lines
-from hydralm.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\uffff"  # not a character

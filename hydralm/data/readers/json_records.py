@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from hydralm.common.errors import UserError
 from hydralm.data.readers.reading import Reading
 from hydralm.data.readers.streams import read_lines, whole_lines
-from hydralm.errors import UserError
 
 # Numbers stay as they are written, like the cells of a CSV file. NaN is how Python writes a missing value.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)

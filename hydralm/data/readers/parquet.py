@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from hydralm.common.errors import UserError
 from hydralm.data.readers.reading import Reading
 from hydralm.data.readers.streams import open_bytes
-from hydralm.errors import UserError
 
 _ROWS_AT_ONCE = 64
 

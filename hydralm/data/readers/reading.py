@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from hydralm.common.errors import UserError
 from hydralm.data.config import SourceConfig
-from hydralm.errors import UserError
 
 _AROUND_A_NAME = ' \t\xa0\ufeff"'
 _LEADING_BLANKS = re.compile(r"\s*\n")

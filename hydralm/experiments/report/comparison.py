@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from hydralm.errors import UserError
+from hydralm.common.errors import UserError
 from hydralm.experiments.report.intervals import Difference, difference
 from hydralm.experiments.report.naming import as_text, names
 from hydralm.experiments.report.runs import Run

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from hydralm.common.errors import UserError
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig
-from hydralm.errors import UserError
 from hydralm.experiments.jobs import BOOKKEEPING, Job, jobs_in
 
 CURVES = ("tokens", "step_time", "loss", "val_loss")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from hydralm.model.settings import require, require_choice, require_positive
+from hydralm.common.settings import require, require_choice, require_positive
 
 FEED_FORWARD_WIDTHS = ("model.moe.width", "model.moe.shared_width", "model.mlp.width")
 

@@ -27,7 +27,7 @@ def micro_batches(batch: Batch, size: int, device: torch.device) -> list[MicroBa
     return [MicroBatch(*parts) for parts in zip(*(tensor.split(size) for tensor in tensors), strict=True)]
 
 
-class Accumulator:
+class GradientAccumulator:
     """Adds up the gradient of the summed loss, and the step's totals over all ranks."""
 
     def __init__(self, model: HydraLM, world: World, replayer: Replayer) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from hydralm.console import console
+from hydralm.common.console import console
 from hydralm.training.signals import StopRequest
 
 # How long a waiting run may take to notice a signal.
@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 0.5
 
 
 @contextmanager
-def turn_on(device: torch.device, stop: StopRequest) -> Iterator[None]:
+def device_lock(device: torch.device, stop: StopRequest) -> Iterator[None]:
     """Wait until no other run has its turn there, or for a signal. A run that is killed loses its turn."""
     lock = FileLock(lock_file(device), timeout=PATIENCE_SECONDS)
     announced = False

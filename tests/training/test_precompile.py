@@ -6,7 +6,7 @@ import torch
 from hydralm.config.defaults import fill_defaults
 from hydralm.kernels.loss import head_cross_entropy
 from hydralm.parallel.world import World
-from hydralm.training.warmup import WarmUp, compiling_in_threads, jobs_for
+from hydralm.training.precompile import Precompiler, compiling_in_threads, jobs_for
 from tests.support import aot
 from tests.support.models import tiny_config
 from tests.support.numerics import DEVICE
@@ -48,8 +48,8 @@ def test_workers_run_once_for_each_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     config = tiny_config("model.pattern=-", "compile=none")
     for expected in (True, False):
-        with closing(WarmUp(World(DEVICE))) as warm_up:
-            warm_up.start(config, fill_defaults(config, DEVICE))
-            assert warm_up.running == expected
-            warm_up.wait()
+        with closing(Precompiler(World(DEVICE))) as precompiler:
+            precompiler.start(config, fill_defaults(config, DEVICE))
+            assert precompiler.running == expected
+            precompiler.wait()
     assert "failed" not in capsys.readouterr().err

@@ -24,9 +24,9 @@ import torch
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import hydralm
+from hydralm.common.console import console
 from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
-from hydralm.console import console
 from hydralm.model.config import KernelConfig, ModelConfig
 from hydralm.model.regions import compile_model, kernel_source_digest
 from hydralm.model.stack import meta_model
@@ -47,7 +47,7 @@ class Job(NamedTuple):
     shape: tuple[int, int]
 
 
-class WarmUp:
+class Precompiler:
     def __init__(self, world: World) -> None:
         self._world = world
         self._workers: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []

@@ -7,8 +7,8 @@ import pytest
 import torch
 from filelock import FileLock, Timeout
 
+from hydralm.common.settings import SettingError
 from hydralm.config.overrides import load_config
-from hydralm.model.settings import SettingError
 from hydralm.parallel.layout import plan_layout
 from hydralm.runs.folder import RunFolder
 from hydralm.training import turns

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 
-class Crew:
+class SweepGroup:
     """Their agreement on one job. They talk through a key-value store, which outlives a job that crashes."""
 
     def __init__(self, job_number: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hydralm.errors import UserError
+from hydralm.common.errors import UserError
 
 
 def sync(path: Path) -> None:

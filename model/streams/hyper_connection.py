@@ -40,7 +40,7 @@ class _Reader(nn.Module):
         return mhc.Normalization(self.norm.weight, self.norm.bias, self.norm.eps)
 
 
-class Junction(_Reader):
+class HyperConnection(_Reader):
     """One sublayer's link to the streams [B,T,n,d]. This base class is the plain pre-norm residual."""
 
     def read(self, streams: Tensor) -> tuple[Tensor, Carry]:
@@ -54,7 +54,7 @@ class Junction(_Reader):
         return mhc.write(carry, update, backend=self.backend)
 
 
-class StaticJunction(Junction):
+class StaticHyperConnection(HyperConnection):
     """Every token reads and writes with the same weights: row 0 of Sinkhorn(log_alpha)."""
 
     no_weight_decay = ("log_alpha",)
@@ -76,7 +76,7 @@ class StaticJunction(Junction):
         )
 
 
-class DynamicJunction(Junction):
+class DynamicHyperConnection(HyperConnection):
     """Every token computes its own read weights, write weights and mixing matrix from its streams."""
 
     def __init__(self, width: int, config: StreamsConfig, norm: Norm, backend: str, index: int) -> None:
@@ -137,12 +137,12 @@ def expand_streams(x: Tensor, config: StreamsConfig) -> Tensor:
 
 def make_junction(
     width: int, config: StreamsConfig, norm: Norm, *, backend: str = "auto", index: int = 0
-) -> Junction:
+) -> HyperConnection:
     """`index`, the sublayer's place in the stack, picks the stream that it favours at first."""
     config.check(width)
     if config.kind == "none":
-        return Junction(width, config, norm, backend)
-    junction = DynamicJunction if config.kind == "dynamic" else StaticJunction
+        return HyperConnection(width, config, norm, backend)
+    junction = DynamicHyperConnection if config.kind == "dynamic" else StaticHyperConnection
     return junction(width, config, norm, backend, index)
 
 

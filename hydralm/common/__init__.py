@@ -1,0 +1,1 @@
+"""What every layer of hydralm may use. It imports nothing else of ours."""
