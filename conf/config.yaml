@@ -4,8 +4,8 @@ defaults:
   - model: hydra_small
   - kernels: auto
   - compile: auto
-  - data: stdlib
-  - optim: adamw
+  - data: auto
+  - optim: muon
   - logger: wandb
   - _self_
   - optional experiment: null

@@ -7,7 +7,8 @@ imported on first use, since PyTorch and Megatron take seconds and `hydralm --he
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from hydralm.common.version import __version__ as __version__
+
 __all__ = ["HydraLM", "KernelConfig", "Sampling", "Tokenizer", "UserError", "generate", "load", "stream"]
 
 if TYPE_CHECKING:

@@ -1,18 +1,60 @@
-"""The architecture, and the backend of each op."""
+"""The architecture, and the backend of each op.
 
-from dataclasses import dataclass, field
+These defaults also fill in the keys that a stored config lacks, so they never change. Presets do.
+"""
 
-from hydralm.common.settings import require, require_choice, require_positive
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from hydralm.common.settings import (
+    SettingError,
+    parse_settings,
+    require,
+    require_choice,
+    require_non_negative,
+    require_positive,
+)
+from hydralm.model.embedding import EmbeddingConfig
+from hydralm.model.mixer import Mixer
 from hydralm.model.mixers.attention import AttentionConfig
 from hydralm.model.mixers.m2rnn import M2RNNConfig
 from hydralm.model.mixers.mamba3 import Mamba3Config
 from hydralm.model.mixers.mlp import MLPConfig
 from hydralm.model.mixers.moe import MoEConfig
 from hydralm.model.norm import NORM_KINDS
-from hydralm.model.registry import MIXERS
+from hydralm.model.registry import MIXER_TYPES
 from hydralm.model.streams import StreamsConfig
 
-__all__ = ["KernelConfig", "ModelConfig"]
+__all__ = ["KernelConfig", "MixerSpec", "ModelConfig"]
+
+# Each of these types has a section of ModelConfig, whose settings are the defaults of all its letters.
+LETTERS = {"M": "mamba", "R": "m2rnn", "*": "attention", "E": "moe", "-": "mlp"}
+
+
+class MixerSpec(NamedTuple):
+    """What one letter stands for."""
+
+    type_name: str
+    mixer: type[Mixer]
+    settings: Any  # a `mixer.Config`
+    key: str  # under which the user sets them
+    region: str
+
+    def is_among(self, names: Collection[str]) -> bool:
+        return self.region in names or self.type_name in names
+
+
+@dataclass
+class InitConfig:
+    embedding_std: float = 0.1
+    head_std: float = 0.02
+    output_scale: float = 1.0  # multiplies the projections that write to the streams
+
+    def check(self) -> None:
+        require_positive("model.init.embedding_std", self.embedding_std)
+        require_non_negative("model.init.head_std", self.head_std)
+        require_non_negative("model.init.output_scale", self.output_scale)
 
 
 @dataclass
@@ -28,19 +70,82 @@ class ModelConfig:
     attention: AttentionConfig = field(default_factory=AttentionConfig)
     moe: MoEConfig = field(default_factory=MoEConfig)
     mlp: MLPConfig = field(default_factory=MLPConfig)
+    mixers: dict[str, dict[str, Any]] = field(default_factory=dict)  # by letter: a type and its settings
+    embedding: EmbeddingConfig = field(default_factory=EmbeddingConfig)
+    logit_cap: float | None = None  # logits become cap · tanh(logits / cap)
+    init: InitConfig = field(default_factory=InitConfig)
+    depth: int | None = None  # the presets `hydra` and `transformer` derive every size from it
+
+    def specs(self) -> dict[str, MixerSpec]:
+        """For each letter of the pattern, in the order of first use."""
+        return {letter: self._spec(letter) for letter in dict.fromkeys(self.pattern)}
+
+    def _spec(self, letter: str) -> MixerSpec:
+        own, key = dict(self.mixers.get(letter, {})), f"model.mixers.{letter}"
+        name, plugin = str(own.pop("type", LETTERS.get(letter, ""))), own.pop("plugin", None)
+        if name not in MIXER_TYPES:
+            raise SettingError(self._unknown(letter, name, plugin))
+        mixer, is_default = MIXER_TYPES[name], LETTERS.get(letter) == name
+        if is_default and not own:
+            return MixerSpec(name, mixer, getattr(self, name), f"model.{name}", name)
+        shared = asdict(getattr(self, name)) if name in LETTERS.values() else {}
+        settings = parse_settings(mixer.Config, shared | own, f"{key}.")
+        return MixerSpec(name, mixer, settings, key, name if is_default else f"{name}_{letter}")
+
+    def _unknown(self, letter: str, name: str, plugin: str | None) -> str:
+        if letter not in self.mixers:
+            letters = ", ".join(f"{known} ({kind})" for known, kind in LETTERS.items())
+            fix = f"use {letters}, or define it: +model.mixers.{letter}={{type:TYPE}}"
+            return f"model.pattern={self.pattern} has the unknown letter {letter!r}; {fix}."
+        if plugin:
+            fix = f"Install it, or add plugins=[{plugin}]."
+            return f"The mixer {name} (letter {letter}) needs the plugin {plugin}, which is not loaded. {fix}"
+        fix = f"Use one of {', '.join(MIXER_TYPES)}, or load its module with plugins=[MODULE]."
+        return f"model.mixers.{letter}.type={name} is not a registered mixer. {fix}"
+
+    def with_plugins_recorded(self) -> "ModelConfig":
+        """With each plugin's module and all its settings spelled out, since its defaults may change."""
+        recorded = {
+            letter: {"type": spec.type_name, "plugin": spec.mixer.__module__, **asdict(spec.settings)}
+            for letter, spec in self.specs().items()
+            if spec.type_name not in LETTERS.values()
+        }
+        return replace(self, mixers=self.mixers | recorded)
+
+    def expert_settings(self) -> dict[str, MoEConfig]:
+        """Those of each letter with routed experts, by the key under which the user sets them."""
+        specs = self.specs().values()
+        return {spec.key: spec.settings for spec in specs if isinstance(spec.settings, MoEConfig)}
+
+    def with_experts(self, changes: Callable[[MoEConfig], dict[str, Any]]) -> "ModelConfig":
+        """With `changes(settings)` applied to each letter that has routed experts."""
+        own = {
+            letter: self.mixers[letter] | changes(spec.settings)
+            for letter, spec in self.specs().items()
+            if letter in self.mixers and isinstance(spec.settings, MoEConfig)
+        }
+        return replace(self, moe=replace(self.moe, **changes(self.moe)), mixers=self.mixers | own)
 
     def check(self) -> None:
-        letters = ", ".join(f"{letter} ({kind.name})" for letter, kind in MIXERS.items())
-        require(bool(self.pattern), "model.pattern", self.pattern, f"is empty; use the letters {letters}")
-        for letter in self.pattern:
-            fix = f"has the unknown letter {letter!r}; use {letters}"
-            require(letter in MIXERS, "model.pattern", self.pattern, fix)
+        require(
+            bool(self.pattern), "model.pattern", self.pattern, "is empty; give a letter for each sublayer"
+        )
+        for letter in self.mixers:
+            require(len(letter) == 1, "model.mixers", letter, "must name one character of model.pattern")
         require_positive("model.width", self.width)
         require_positive("model.vocab_size", self.vocab_size)
         require_choice("model.norm", self.norm, NORM_KINDS)
+        if self.logit_cap is not None:
+            require_positive("model.logit_cap", self.logit_cap)
         self.streams.check(self.width)
-        for letter in dict.fromkeys(self.pattern):
-            getattr(self, MIXERS[letter].name).check(self.width)
+        self.embedding.check()
+        self.init.check()
+        for spec in self.specs().values():
+            try:
+                if hasattr(spec.settings, "check"):
+                    spec.settings.check(self.width)
+            except SettingError as error:
+                raise SettingError(str(error).replace(f"model.{spec.type_name}.", f"{spec.key}.")) from None
 
 
 @dataclass
@@ -50,3 +155,10 @@ class KernelConfig:
     m2rnn: str = "auto"
     experts: str = "auto"
     loss: str = "auto"
+    attention: str = "auto"
+    muon: str = "auto"
+    others: str = "auto"  # for the ops of plugins
+    plugins: dict[str, str] = field(default_factory=dict)  # exceptions to that, from `+kernels.OP=BACKEND`
+
+    def backend_of(self, op: str) -> str:
+        return self.plugins.get(op) or getattr(self, op, self.others)

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice
 from hydralm.kernels import mxfp4
-from hydralm.kernels.backend import Choice
-from hydralm.kernels.experts import ExpertWeights, prepack, reads_fragments, routed_experts, select_backend
+from hydralm.kernels.experts import ExpertWeights, prepack, reads_fragments, routed_experts
 from hydralm.kernels.mxfp4 import BLOCK, SCALE_RULES, Packed
+from hydralm.model.roles import Role
 
-__all__ = ["SCALE_RULES", "WEIGHT_MODES", "ExpertBank", "QuantisationError"]
+__all__ = ["ExpertBank", "QuantisationError", "check_bank"]
 
 WEIGHT_MODES = ("bf16", "mxfp4", "mxfp4_frozen")
 PROJECTIONS = ("gate_up_proj", "down_proj")
@@ -21,6 +21,14 @@ PROJECTIONS = ("gate_up_proj", "down_proj")
 class QuantisationError(NamedTuple):
     relative_error: Tensor  # ‖decoded − master‖ / ‖master‖
     clipped_fraction: Tensor  # of the masters, those beyond their block's largest code
+
+
+def check_bank(width: int, hidden: int, weights: str, scale_rule: str) -> None:
+    require_choice("model.moe.weights", weights, WEIGHT_MODES)
+    require_choice("model.moe.scale_rule", scale_rule, SCALE_RULES)
+    for key, size in (("model.width", width), ("model.moe.width", hidden)):
+        fix = f"must be a multiple of {BLOCK} for MXFP4 experts; or use model.moe.weights=bf16"
+        require(weights == "bf16" or size % BLOCK == 0, key, size, fix)
 
 
 class ExpertBank(nn.Module):
@@ -46,11 +54,7 @@ class ExpertBank(nn.Module):
         residual_branches: int = 1,
     ) -> None:
         super().__init__()
-        require_choice("model.moe.weights", weights, WEIGHT_MODES)
-        require_choice("model.moe.scale_rule", scale_rule, SCALE_RULES)
-        for key, size in (("model.width", width), ("model.moe.width", hidden)):
-            fix = f"must be a multiple of {BLOCK} for MXFP4 experts; or use model.moe.weights=bf16"
-            require(weights == "bf16" or size % BLOCK == 0, key, size, fix)
+        check_bank(width, hidden, weights, scale_rule)
         self.weights, self.scale_rule, self.backend = weights, scale_rule, backend
         self.residual_branches = residual_branches
         self.shapes = {"gate_up_proj": (experts, 2 * hidden, width), "down_proj": (experts, width, hidden)}
@@ -130,8 +134,9 @@ class ExpertBank(nn.Module):
                 operands.append(ExpertWeights(values, master=master))
         return operands
 
-    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
-        return {"experts": select_backend(self.backend, device, dtype, *self.operands(dtype))}
+    def parameter_roles(self) -> dict[str, Role]:
+        gate_up = Role("matrix", parts=(slice(0, None, 2), slice(1, None, 2)))
+        return {} if self.frozen else {"gate_up_proj": gate_up, "down_proj": Role("matrix", output=True)}
 
     @torch.no_grad()
     def quantisation_error(self) -> QuantisationError:
@@ -174,6 +179,13 @@ class ExpertBank(nn.Module):
         # Both quantisers give the same bytes, and a bank may be built on a CPU before it moves.
         backend = "torch" if self.backend == "torch" else "auto"
         return mxfp4.quantise(values, self.scale_rule, out=out, backend=backend)
+
+    def pack_state_dict(self, state_dict: dict[str, Tensor], prefix: str, device: torch.device) -> None:
+        """Replace this bank's masters in `state_dict` by their blocks and scales, if its mode is MXFP4."""
+        for key in (prefix + name for name in PROJECTIONS):
+            if self.weights != "bf16" and key in state_dict:
+                blocks, scales = self._quantise(state_dict.pop(key).to(device))
+                state_dict[f"{key}_blocks"], state_dict[f"{key}_scales"] = blocks.cpu(), scales.cpu()
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         for key in (prefix + name for name in PROJECTIONS):

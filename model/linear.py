@@ -1,5 +1,7 @@
 """The projection that every module uses."""
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -24,3 +26,11 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return F.linear(x, self.weight.to(x.dtype), bias)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
+        """The output in sections. Its rows are padded to 16 values, for the kernels' widest loads."""
+        spare = -self.out_features % 16
+        weight = self.weight.to(x.dtype)
+        bias = None if self.bias is None else F.pad(self.bias.to(x.dtype), (0, spare))
+        projected = F.linear(x, F.pad(weight, (0, 0, 0, spare)) if spare else weight, bias)
+        return projected.split([*widths, spare], dim=-1)[:-1]

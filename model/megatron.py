@@ -1,21 +1,14 @@
-"""Everything that knows Megatron's conventions: [seq, batch, hidden], spec slots and packed sequences.
-
-A `MambaLayer` runs `mamba_bda(mixer(norm(x)), x)`. Our streams fit those three slots without a
-subclass: `norm` reads them, `mixer` hands the read's maps along, and `mamba_bda` writes them.
-"""
+"""Megatron's `MambaLayer`: around our own slots, and around a mixer in someone else's Megatron model."""
 
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hydralm.kernels.documents import ids_from_cu_seqlens
-from hydralm.model.router import Routing
-from hydralm.model.streams import HyperConnection
 
 with warnings.catch_warnings():
     # It reports that Transformer Engine and Apex are missing. We use neither.
@@ -24,18 +17,12 @@ with warnings.catch_warnings():
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
+    from megatron.core.transformer.identity_op import IdentityOp
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
     from megatron.core.transformer.transformer_config import TransformerConfig
 
-__all__ = ["MixerAdapter", "layer_spec"]
-
-
-@dataclass
-class PackedDocuments(PackedSeqParams):
-    """Boundaries as ids of a fixed shape: unlike `cu_seqlens`, a new batch never means a new graph."""
-
-    doc_ids: Tensor | None = None
+__all__ = ["MambaLayer", "MixerAdapter", "ModuleSpec", "PackedSeqParams", "layer_spec", "mamba_layer"]
 
 
 class MixerAdapter(nn.Module):
@@ -78,60 +65,10 @@ def layer_spec(build: Callable[[int], nn.Module]) -> ModuleSpec:
     return ModuleSpec(module=MambaLayer, submodules=slots)
 
 
-class LayerOutput(NamedTuple):
-    """Losses and counts leave by this value: in a buffer, recomputation would count them twice."""
-
-    streams: Tensor
-    routing: Routing | None
-    update: Tensor  # detached, like the maps: what it takes to write these streams again
-    maps: tuple[Tensor, ...]
-
-
-class _ReadSlot(nn.Module):
-    def __init__(self, config: TransformerConfig, hidden_size: int, *, junction: HyperConnection) -> None:
-        super().__init__()
-        self.width = hidden_size
-        self.junction = junction
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Any, HyperConnection]:
-        streams = hidden.transpose(0, 1).unflatten(2, (-1, self.width))
-        return *self.junction.read(streams), self.junction
-
-
-class _MixerSlot(nn.Module):
-    def __init__(self, config: TransformerConfig, *, mixer: nn.Module, **_: Any) -> None:
-        super().__init__()
-        self.module = mixer
-
-    def forward(
-        self,
-        read: tuple[Tensor, Any, HyperConnection],
-        inference_context: Any,
-        packed_seq_params: PackedDocuments,
-    ) -> tuple[Tensor, Routing | None, Any, HyperConnection]:
-        x, carry, junction = read
-        state = () if inference_context is None else (inference_context,)
-        result = self.module(x, packed_seq_params.doc_ids, *state)
-        update, routing = result if isinstance(result, tuple) else (result, None)
-        return update, routing, carry, junction
-
-
-def _write_slot(training: bool, fused: bool) -> Callable[..., LayerOutput]:
-    return _write
-
-
-def _write(
-    mixed: tuple[Tensor, Routing | None, Any, HyperConnection], residual: Tensor, dropout: float
-) -> LayerOutput:
-    update, routing, carry, junction = mixed
-    # Not in Megatron's layout: compiled code would copy the gradient of a transposed output.
-    streams = junction.write(carry, update)
-    return LayerOutput(streams, routing, update.detach(), tuple(part.detach() for part in carry.maps))
-
-
-def build_layer(
-    junction: HyperConnection, mixer: nn.Module, width: int, dtype: torch.dtype, index: int
+def mamba_layer(
+    norm: nn.Module, mixer: nn.Module, write: Callable[..., Any], width: int, dtype: torch.dtype, index: int
 ) -> MambaLayer:
+    """A stock layer that runs `write(mixer(norm(x), ...), x, dropout)` on x [seq, batch, hidden]."""
     config = TransformerConfig(
         num_layers=1,
         num_attention_heads=1,
@@ -140,27 +77,10 @@ def build_layer(
         cuda_graph_scope=[],  # its default warns that it is deprecated
         params_dtype=dtype,  # the layer casts its input to this
     )
-    slots = MambaLayerSubmodules(
-        norm=ModuleSpec(module=_ReadSlot, params={"junction": junction}),
-        mixer=ModuleSpec(module=_MixerSlot, params={"mixer": mixer}),
-        mamba_bda=_write_slot,
-    )
+    # Megatron would build the modules from specs. They exist already, so they replace its placeholders.
+    slots = MambaLayerSubmodules(norm=IdentityOp, mixer=IdentityOp, mamba_bda=lambda training, fused: write)
     layer = MambaLayer(config, slots, layer_number=index + 1, pg_collection=ProcessGroupCollection())
+    layer.norm, layer.mixer = norm, mixer
     # By default the write runs with gradients on, even under `no_grad`.
     layer.bias_dropout_add_exec_handler = nullcontext
     return layer
-
-
-def junction_of(layer: MambaLayer) -> HyperConnection:
-    return layer.norm.junction
-
-
-def mixer_of(layer: MambaLayer) -> Any:
-    return layer.mixer.module
-
-
-def run_layer(layer: MambaLayer, streams: Tensor, doc_ids: Tensor | None, state: Any = None) -> LayerOutput:
-    """Streams go in and come out as [batch, seq, n, width]. Megatron's layout is only a view of them."""
-    packing = PackedDocuments(doc_ids=doc_ids)
-    hidden = streams.flatten(2).transpose(0, 1)
-    return layer(hidden, inference_context=state, packed_seq_params=packing)

@@ -1,35 +1,64 @@
-"""The letters of `model.pattern`."""
+"""The registered types of mixer, and the plugins that add to them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import TypeVar
 
-from torch import nn
+from hydralm.common.console import console
+from hydralm.common.settings import SettingError
+from hydralm.model.mixer import Mixer
 
-from hydralm.model.mixers.attention import Attention
-from hydralm.model.mixers.m2rnn import M2RNN
-from hydralm.model.mixers.mamba3 import Mamba3
-from hydralm.model.mixers.mlp import MLP
-from hydralm.model.mixers.moe import MoE
+__all__ = ["MIXER_TYPES", "load_plugins", "register_mixer"]
 
-__all__ = ["MIXERS", "MixerKind"]
+ENTRY_POINTS = "hydralm.mixers"
+MIXER_TYPES: dict[str, type[Mixer]] = {}
 
-
-class MixerKind(NamedTuple):
-    name: str  # its entry in ModelConfig, and the name of its region
-    module: Callable[..., nn.Module]
-    op: str | None = None  # its entry in KernelConfig, if it takes a backend
-    # Forward FLOPs a token that no weight matrix accounts for, from its config, the width and the length.
-    mixing_flops: Callable[[Any, int, int], int] = lambda config, width, seq_len: 0
+MixerType = TypeVar("MixerType", bound=type[Mixer])
 
 
-MIXERS = {
-    "M": MixerKind(
-        "mamba", Mamba3, "mamba3", lambda c, width, _: 4 * c.rank * c.expand * width * c.state_size
-    ),
-    "R": MixerKind(
-        "m2rnn", M2RNN, "m2rnn", lambda c, *_: 2 * c.heads * c.key_dim * c.value_dim * (c.value_dim + 2)
-    ),
-    "*": MixerKind("attention", Attention, None, lambda c, _, seq_len: 2 * c.heads * c.head_dim * seq_len),
-    "E": MixerKind("moe", MoE, "experts"),
-    "-": MixerKind("mlp", MLP),
-}
+def register_mixer(name: str) -> Callable[[MixerType], MixerType]:
+    """A class decorator. `+model.mixers.X={type:NAME}` then gives the mixer to the letter X."""
+
+    def register(mixer: MixerType) -> MixerType:
+        if not issubclass(mixer, Mixer):
+            raise SettingError(f"{mixer.__name__} cannot be the mixer {name}: it must subclass Mixer.")
+        # The same class may come again, as when a notebook's cell is run twice.
+        if _path(known := MIXER_TYPES.get(name, mixer)) != _path(mixer):
+            raise SettingError(f"{_path(known)} and {_path(mixer)} are both named {name}. Rename one.")
+        MIXER_TYPES[name] = mixer
+        return mixer
+
+    return register
+
+
+def load_plugins(modules: Iterable[str] = ()) -> None:
+    """Import the installed plugins, and `modules`. Those must come from the user, never from stored files."""
+    _load_entry_points()
+    for module in modules:
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)  # the `hydralm` script, unlike `python`, does not look there
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError, ValueError) as error:
+            raise SettingError(f"The plugin {module} cannot be imported: {error}.") from None
+
+
+@functools.cache
+def _load_entry_points() -> None:
+    """An entry point names a mixer's class, or a module that registers some."""
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            loaded = entry.load()
+        except ImportError as error:  # runs that do not use this plugin can go on
+            console.print(f"warning: the plugin {entry.value} cannot be imported: {error}.")
+        else:
+            if isinstance(loaded, type):
+                register_mixer(entry.name)(loaded)
+
+
+def _path(mixer: type) -> str:
+    return f"{mixer.__module__}.{mixer.__qualname__}"

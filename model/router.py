@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.model.roles import Role
+
 __all__ = ["Router", "Routing"]
 
 
 class Routing(NamedTuple):
-    """What a pass tells the trainer. Every field is a sum over sequences, so micro-batches add up."""
+    """What a forward pass tells the trainer. Every field is a sum over sequences, so micro-batches add up."""
 
     aux_loss: Tensor  # in units of summed token loss
     load: Tensor  # [experts], slots routed to each
@@ -32,6 +34,9 @@ class Router(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.5 * self.weight.shape[1] ** -0.5)
         self.bias.zero_()
+
+    def parameter_roles(self) -> dict[str, Role]:
+        return {"weight": Role("router")}
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Routing | None]:
         """Expert ids and gates, both [batch, seq, top_k], for x [batch, seq, width]."""

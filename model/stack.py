@@ -1,65 +1,44 @@
-"""The language model: an embedding, one Megatron layer for each letter of the pattern, and a head."""
+"""The language model: an embedding, one sublayer for each letter of the pattern, and a head."""
 
+import inspect
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hydralm.kernels import loss
 from hydralm.kernels.backend import Choice
 from hydralm.kernels.hardware import gpu_of
-from hydralm.model.config import KernelConfig, ModelConfig
-from hydralm.model.megatron import MambaLayer, build_layer, junction_of, mixer_of, run_layer
+from hydralm.kernels.registry import OPS
+from hydralm.model.config import KernelConfig, MixerSpec, ModelConfig
+from hydralm.model.embedding import Embedding
+from hydralm.model.head import Head
+from hydralm.model.megatron import MambaLayer
+from hydralm.model.mixer import Mixer
 from hydralm.model.norm import Norm
-from hydralm.model.registry import MIXERS
-from hydralm.model.router import Routing
-from hydralm.model.streams import StreamRecomputation, expand_streams, make_collapse, make_junction
+from hydralm.model.roles import roles_of
+from hydralm.model.streams import StreamRecomputation, make_hyper_connection
+from hydralm.model.sublayer import (
+    Context,
+    Mix,
+    SublayerOutput,
+    build_sublayer,
+    connection_of,
+    mixer_of,
+    run_sublayer,
+)
 
 __all__ = ["HydraLM"]
 
 Module = TypeVar("Module", bound=nn.Module)
 
-EMBEDDING_STD = 0.1
-HEAD_STD = 0.02
-
-
-class Embedding(nn.Embedding):
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=EMBEDDING_STD)
-
-
-class Head(nn.Module):
-    """From the last streams to logits or, given targets, straight to their summed loss."""
-
-    def __init__(self, config: ModelConfig, kernels: KernelConfig) -> None:
-        super().__init__()
-        self.backend = kernels.loss
-        norm = Norm(config.width, config.norm)
-        self.collapse = make_collapse(config.width, config.streams, norm, backend=kernels.mhc)
-        self.weight = nn.Parameter(torch.empty(config.vocab_size, config.width))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        self.collapse.reset_parameters()
-        nn.init.normal_(self.weight, std=HEAD_STD)
-
-    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
-        return {"loss": loss.select_backend(self.backend, device, dtype)}
-
-    def forward(self, streams: Tensor, targets: Tensor | None = None) -> Tensor:
-        hidden = self.collapse(streams)
-        if targets is None:
-            return F.linear(hidden, self.weight.to(hidden.dtype))
-        return loss.head_cross_entropy(hidden.flatten(0, 1), self.weight, targets.flatten(), self.backend)
-
 
 class Trunk(NamedTuple):
     streams: Tensor  # [batch, seq, n, width], after the last layer
-    routing: list[Routing]  # one for each MoE layer
+    stats: list[Any]  # of each mixer that has some, such as a router's loads
     maps: list[tuple[Tensor, ...]]  # how each layer read and wrote the streams
+    table: Tensor | None  # the embedding's, for a tied head
 
 
 class HydraLM(nn.Module):
@@ -70,22 +49,28 @@ class HydraLM(nn.Module):
     ) -> None:
         super().__init__()
         config.check()
-        kernels = kernels or KernelConfig()
-        self.config = config
-        self.dtype = dtype
-        self.embedding = Embedding(config.vocab_size, config.width)
-        self.layers = nn.ModuleList(self._layer(index, kernels) for index in range(len(config.pattern)))
-        self.head = Head(config, kernels)
+        self.config, self.kernels, self.dtype = config, kernels or KernelConfig(), dtype
+        std = config.init.head_std if config.embedding.tied else config.init.embedding_std
+        self.embedding = Embedding(
+            config.vocab_size, config.width, config.embedding, config.streams, dtype, std
+        )
+        specs = config.specs()
+        self.layers = nn.ModuleList(
+            self._sublayer(i, specs[letter]) for i, letter in enumerate(config.pattern)
+        )
+        self.head = Head(config, self.kernels)
 
-    def _layer(self, index: int, kernels: KernelConfig) -> MambaLayer:
+    def _sublayer(self, index: int, spec: MixerSpec) -> MambaLayer:
         config = self.config
-        kind = MIXERS[config.pattern[index]]
-        backend = {} if kind.op is None else {"backend": getattr(kernels, kind.op)}
-        branches = len(config.pattern)
-        mixer = kind.module(config.width, getattr(config, kind.name), residual_branches=branches, **backend)
+        backend = self.kernels.backend_of(spec.mixer.op) if spec.mixer.op else None
+        mixer = build_mixer(spec, config, backend)
+        self._scale_outputs(mixer)
         norm = Norm(config.width, config.norm)
-        junction = make_junction(config.width, config.streams, norm, backend=kernels.mhc, index=index)
-        return build_layer(junction, mixer, config.width, self.dtype, index)
+        connection = make_hyper_connection(
+            config.width, config.streams, norm, backend=self.kernels.mhc, index=index
+        )
+        mix = Mix(mixer, config.vocab_size, embedding_skip=config.pattern[index] in config.embedding.skip)
+        return build_sublayer(connection, mix, self.dtype, index)
 
     def forward(
         self, tokens: Tensor, doc_ids: Tensor | None = None, state: Sequence[Any] | None = None
@@ -94,57 +79,75 @@ class HydraLM(nn.Module):
 
         With a `state` from `new_state`, each row continues from it, and it is advanced in place.
         """
-        return self.head(self.trunk(tokens, doc_ids, state).streams)
+        trunk = self.trunk(tokens, doc_ids, state)
+        return self.head(trunk.streams, None, trunk.table)
 
     def loss(
         self, tokens: Tensor, targets: Tensor, doc_ids: Tensor | None = None
-    ) -> tuple[Tensor, list[Routing]]:
-        """The cross-entropy summed over the targets that are not -100, and what each router did."""
+    ) -> tuple[Tensor, list[Any]]:
+        """The cross-entropy summed over the targets that are not -100, and the mixers' stats."""
         trunk = self.trunk(tokens, doc_ids)
-        return self.head(trunk.streams, targets), trunk.routing
-
-    def first_streams(self, tokens: Tensor) -> Tensor:
-        return expand_streams(self.embedding(tokens).to(self.dtype), self.config.streams)
+        return self.head(trunk.streams, targets, trunk.table), trunk.stats
 
     def trunk(
-        self, tokens: Tensor, doc_ids: Tensor | None = None, state: Sequence[Any] | None = None
+        self,
+        tokens: Tensor,
+        doc_ids: Tensor | None = None,
+        state: Sequence[Any] | None = None,
+        *,
+        run: Callable[[MambaLayer, Tensor, Context, Any], SublayerOutput] = run_sublayer,
     ) -> Trunk:
-        streams = self.first_streams(tokens)
+        """The one walk through the layers. `run` lets a caller watch or compile each."""
+        *layer_states, history = state or [None] * (len(self.layers) + 1)
+        streams, embedding, table = self.embedding(tokens, doc_ids, history)
+        context = Context(doc_ids=doc_ids, tokens=tokens, embedding=embedding)
         recomputation = StreamRecomputation(len(self.layers), enabled=self.config.streams.recompute)
-        routing, maps = [], []
-        for index, layer in enumerate(self.layers):
+        stats, maps = [], []
+        for layer, layer_state in zip(self.layers, layer_states, strict=True):
             with recomputation.entering(streams):
-                output = run_layer(layer, streams, doc_ids, None if state is None else state[index])
-            recomputation.record(junction_of(layer).write, output.maps, output.update)
+                output = run(layer, streams, context, layer_state)
+            recomputation.record(connection_of(layer).write, output.maps, output.update)
             streams = output.streams
             maps.append(output.maps)
-            if output.routing is not None:
-                routing.append(output.routing)
-        return Trunk(streams, routing, maps)
+            if output.stats is not None:
+                stats.append(output.stats)
+        return Trunk(streams, stats, maps, table)
 
     def new_state(self, batch_size: int, max_len: int) -> list[Any]:
-        """Empty decoding state for each layer. Only attention's grows with `max_len`."""
-        return [
-            mixer.new_state(batch_size, max_len, self.device, self.dtype)
-            if hasattr(mixer, "new_state")
-            else None
-            for mixer in map(mixer_of, self.layers)
-        ]
+        """Empty decoding state for each layer, and last for the embedding. Only attention's grows."""
+        states = [mixer.new_state(batch_size, max_len, self.device, self.dtype) for mixer in self.mixers]
+        return [*states, self.embedding.new_state(batch_size)]
 
     @property
     def device(self) -> torch.device:
-        return self.head.weight.device
+        return self.embedding.weight.device
+
+    @property
+    def mixers(self) -> list[Mixer]:
+        return [mixer_of(layer) for layer in self.layers]
 
     def modules_of(self, kind: type[Module]) -> list[Module]:
         return [module for module in self.modules() if isinstance(module, kind)]
 
+    def op_calls(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each op that the model calls, once for each shape that it calls it with."""
+        config, streams = self.config, self.config.streams
+        mixing = {"n": streams.n, "width": config.width, "kind": streams.kind, "norm": config.norm}
+        calls = [] if streams.kind == "none" else [("mhc", mixing | {"iterations": streams.iterations})]
+        for mixer in self.mixers:
+            if mixer.op and (call := (mixer.op, mixer.op_shape())) not in calls:
+                calls.append(call)
+        return [
+            *calls,
+            ("loss", {"width": config.width, "vocab_size": config.vocab_size, "cap": config.logit_cap}),
+        ]
+
     def kernel_choices(self, device: torch.device) -> dict[str, Choice]:
         """The backend that each op of this model takes on `device`. Raises if a named one cannot run."""
-        choices: dict[str, Choice] = {}
-        for part in (part for *_, parts in self._units() for part in parts):
-            if hasattr(part, "kernel_choices"):
-                choices |= part.kernel_choices(device, self.dtype)
-        return choices
+        return {
+            op: OPS[op].select(self.kernels.backend_of(op), device, self.dtype, shape)
+            for op, shape in self.op_calls()
+        }
 
     def initialise(self, device: torch.device, seed: int) -> None:
         """Give a model built on the meta device its memory and its initial weights."""
@@ -161,13 +164,28 @@ class HydraLM(nn.Module):
             for number, part in enumerate(parts):
                 torch.manual_seed(derived_seed(seed, f"{name} {number}"))
                 part.reset_parameters()
+                if isinstance(part, Mixer):
+                    self._scale_outputs(part)
             yield name, unit
 
     def _units(self) -> Iterator[tuple[str, nn.Module, list[Any]]]:
         yield "embedding", self.embedding, [self.embedding]
         for index, layer in enumerate(self.layers):
-            yield f"layers.{index}", layer, [junction_of(layer), mixer_of(layer)]
+            yield f"layers.{index}", layer, [connection_of(layer), mixer_of(layer), layer.mixer]
         yield "head", self.head, [self.head]
+
+    def _scale_outputs(self, mixer: Mixer) -> None:
+        for name, role in roles_of(mixer).items():
+            if role.output:
+                mixer.get_parameter(name).detach().mul_(self.config.init.output_scale)
+        mixer.refresh()
+
+
+def build_mixer(spec: MixerSpec, config: ModelConfig, backend: str | None = None) -> Mixer:
+    options: dict[str, Any] = {} if backend is None else {"backend": backend}
+    if "residual_branches" in inspect.signature(spec.mixer.__init__).parameters:
+        options["residual_branches"] = len(config.pattern)
+    return spec.mixer(config.width, spec.settings, **options)
 
 
 def meta_model(config: ModelConfig, kernels: KernelConfig, device: torch.device) -> HydraLM:

@@ -13,12 +13,12 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 # A checkout that is not installed works too.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from hydralm.config.defaults import fill_defaults, pick_device
+from hydralm.common.torch_internals import join_fake_world
+from hydralm.config.defaults import Plan, pick_device, with_defaults
 from hydralm.config.overrides import load_config
 from hydralm.data import Batch
 from hydralm.model.stack import meta_model
@@ -40,14 +40,15 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
     config = load_config(args.overrides)
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=args.ranks)
+    join_fake_world(args.ranks)
     with (
         join_world(pick_device("cuda")) as world,
         mock.patch.object(dispatch, "exchange_counts", balanced_counts),
     ):
-        plan = fill_defaults(config, world.device, world.size)
+        config = with_defaults(config, world.device, world.size)
+        plan = Plan.of(config)
         model = meta_model(config.model, config.kernels, world.device)
-        trainer = build_trainer(model, config, plan, plan_layout(config, world.size), world)
+        trainer = build_trainer(model, config, plan_layout(config, world.size), world)
         held = torch.cuda.memory_allocated()
         tokens = torch.randint(config.model.vocab_size, (plan.batch_size // world.size, plan.seq_len))
         for _ in range(STEPS):

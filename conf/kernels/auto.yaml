@@ -3,3 +3,6 @@ mamba3: auto
 m2rnn: auto
 experts: auto
 loss: auto
+attention: auto
+muon: auto
+others: auto

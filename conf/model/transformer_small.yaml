@@ -1,7 +1,5 @@
-# A dense baseline with the active parameters of hydra_small.
-defaults: [hydra_small, _self_]
+# A dense baseline for hydra_small.
+defaults: [transformer, _self_]
 name: transformer_small
-pattern: "*-*-*-*-*-*-"
-streams: {kind: none}
-attention: {rope: true}
-mlp: {width: 1216}
+depth: 6
+mlp: {width: 1480}

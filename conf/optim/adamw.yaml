@@ -1,1 +1,11 @@
+# AdamW for everything. Its matrices take a lower rate than Muon's, so the other roles' multiples are higher.
 name: adamw
+eps: 1.0e-10
+schedule: wsd
+decay_fraction: 0.65
+final_lr_fraction: 0.05
+roles:
+  embedding: {lr: 200, weight_decay: 0}
+  table: {lr: 100, weight_decay: 0}
+  head: {lr: 5, weight_decay: 0.1}
+  small: {lr: 5, weight_decay: 0}

@@ -1,1 +1,22 @@
+# Muon for the mixers' matrices, and AdamW for the rest. docs/recipe.md explains it.
 name: muon
+beta1: 0.8
+beta2: 0.98
+eps: 1.0e-10
+weight_decay: null
+schedule: wsd
+decay_fraction: 0.65
+final_lr_fraction: 0.05
+roles:
+  embedding: {lr: 80, weight_decay: 0}
+  table: {lr: 40, weight_decay: 0}
+  head: {lr: 2, weight_decay: 0.01}
+  router: {lr: 0.5, weight_decay: 0}
+  small: {lr: 2, weight_decay: 0}
+muon:
+  split: true
+  polynomial: polar_express
+  beta2: 0.9
+  cautious: true
+  decay_schedule: cosine
+  momentum_warmup_steps: 300

@@ -8,11 +8,11 @@ import torch
 
 from hydralm.checking.cases import MicroBatch, cases_of
 from hydralm.checking.compare import OUTPUT, WIDER, Result, check_case
+from hydralm.commands.arguments import parse
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.files import to_json
-from hydralm.config.defaults import fill_defaults, pick_device
-from hydralm.planning.arguments import parse
+from hydralm.config.defaults import Plan, pick_device, with_defaults
 
 ROW = "{:<16}{:<9}{:<10}{:>8}{:>10} {:<11}{:>9}{:>10}  {}"
 HEADINGS = ("op", "backend", "result", "output", "gradient", "(worst)", "ms", "torch ms", "")
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     options, config = parse(parser, arguments)
     device = pick_device(config.device)
-    plan = fill_defaults(config, device)
+    plan = Plan.of(with_defaults(config, device))
 
     # Megatron takes seconds to import: mistakes come first.
     from hydralm.model.stack import meta_model
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
     torch.manual_seed(config.seed)
     results = []
     try:
-        for case in cases_of(config.model, batch):
+        for case in cases_of(model, batch):
             for result in check_case(case, batch, options.compiled):
                 show(_row(result))
                 results.append(result)

@@ -1,7 +1,6 @@
 """Write a run's weights as safetensors, with its config and tokenizer."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from hydralm.common.errors import UserError
@@ -30,7 +29,9 @@ def main(arguments: Sequence[str]) -> None:
         help="store bf16 experts as MXFP4, and report the change in loss on the text that eval would score",
     )
     options, config = parse(parser, arguments, (*CORPUS_KEYS, *MODEL_KEYS))
-    if not options.quantise and (unused := [o for o in options.overrides if not o.startswith("device=")]):
+    if not options.quantise and (
+        unused := [o for o in options.overrides if not o.startswith(("device=", "plugins="))]
+    ):
         raise UserError(f"{unused[0]} has no effect without --quantise.")
     out = Path(options.out).expanduser()
     require_vacant(out)
@@ -53,18 +54,18 @@ def main(arguments: Sequence[str]) -> None:
                 f"MXFP4 experts change the loss on {before.tokens:,} tokens from {before.loss:.4f} "
                 f"to {after.loss:.4f} ({after.loss - before.loss:+.4f} nats)."
             )
-        if stored.moe.weights != "bf16":
-            weights = with_packed_experts(weights, stored.moe.scale_rule, device)
+        weights = with_packed_experts(weights, stored, device)
     write_export(out, stored, source.tokenizer, source.seq_len, weights)
     print(f"Exported {source.path} to {out}: {(out / WEIGHTS_FILE).stat().st_size / 1e6:,.1f} MB of weights.")
 
 
 def _quantised(source: Source) -> ModelConfig:
-    config = source.config
-    if "E" not in config.pattern or config.moe.weights != "bf16":
-        reason = "its experts are MXFP4 already" if "E" in config.pattern else "it has no experts"
-    elif config.width % BLOCK or config.moe.width % BLOCK:
-        reason = f"MXFP4 needs model.width and model.moe.width in multiples of {BLOCK}"
+    config, experts = source.config, source.config.expert_settings()
+    unfit = [key for key, each in experts.items() if config.width % BLOCK or each.width % BLOCK]
+    if all(each.weights != "bf16" for each in experts.values()):
+        reason = "its experts are MXFP4 already" if experts else "it has no experts"
+    elif unfit:
+        reason = f"MXFP4 needs model.width and {unfit[0]}.width in multiples of {BLOCK}"
     else:
-        return replace(config, moe=replace(config.moe, weights="mxfp4"))
+        return config.with_experts(lambda _: {"weights": "mxfp4"})
     raise UserError(f"Cannot quantise {source.path}: {reason}. Leave --quantise out.")

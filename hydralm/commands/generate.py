@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from hydralm.common.console import console
-from hydralm.common.settings import require_positive
 from hydralm.inference.arguments import MODEL_KEYS, explaining_out_of_memory, new_parser, parse
 from hydralm.inference.sampling import MAX_TOKENS, MAX_TOKENS_LIMIT, Sampling, check_max_tokens
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
+from hydralm.commands.arguments import parse
 from hydralm.common.cards import CARDS
 from hydralm.common.files import to_json
-from hydralm.planning.arguments import parse
+from hydralm.config.schema import with_changes
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -24,7 +25,7 @@ def main(arguments: Sequence[str]) -> None:
         if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be greater than 0, not {value}")
     if config.parallel.shard == "node":
-        config.parallel.shard = min(options.node_size, options.ranks)
+        config = with_changes(config, {"parallel.shard": min(options.node_size, options.ranks)})
 
     # Megatron takes seconds to import: mistakes come first.
     from hydralm.planning.display import describe

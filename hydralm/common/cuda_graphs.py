@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 Result = TypeVar("Result")
+Values = dict[str, Tensor]
 
 
 class Captured(Generic[Result]):
@@ -27,3 +29,29 @@ class Captured(Generic[Result]):
         """The result's tensors are overwritten by the next replay of any graph in the same pool."""
         self._graph.replay()
         return self._result
+
+
+class CUDAGraphRunner:
+    """Runs functions of tensors. If `enabled`, each becomes a graph for each shape of input that it gets."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._stream = torch.cuda.Stream() if enabled else None
+        self.forget()
+
+    def forget(self) -> None:
+        self._graphs: dict[object, tuple[Captured[Values], list[Tensor]]] = {}
+        self._pool = None if self._stream is None else torch.cuda.graph_pool_handle()
+
+    def run(self, function: Callable[..., Values], *inputs: Tensor) -> Values:
+        if self._stream is None:
+            return function(*inputs)
+        if (key := (function, *(tensor.shape for tensor in inputs))) not in self._graphs:
+            slots = [tensor.clone() for tensor in inputs]
+            graph = Captured(lambda: function(*slots), self._stream, self._pool)
+            self._graphs[key] = graph, slots
+            return graph.first
+        graph, slots = self._graphs[key]
+        for slot, tensor in zip(slots, inputs, strict=True):
+            slot.copy_(tensor)
+        # Copies, since the graphs share their memory and the next one would write over them.
+        return {name: value.clone() for name, value in graph.replay().items()}

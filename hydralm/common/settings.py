@@ -1,15 +1,60 @@
-"""Checks for config values. Each failure names the setting and the fix."""
+"""Parsing and checks for config values. Each failure names the setting and the fix."""
 
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
 
 from hydralm.common.errors import UserError
 
-__all__ = ["SettingError", "require", "require_choice", "require_non_negative", "require_positive"]
+Settings = TypeVar("Settings")
+
+__all__ = [
+    "SettingError",
+    "UnknownSetting",
+    "parse_settings",
+    "require",
+    "require_choice",
+    "require_non_negative",
+    "require_positive",
+]
 
 
 class SettingError(UserError, ValueError):
     """A setting has a value that cannot work."""
+
+
+class UnknownSetting(SettingError):
+    def __init__(self, key: str, hint: str = "") -> None:
+        super().__init__(f"{key} is not a setting. {hint}".strip())
+        self.key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SettingError, self.args
+
+
+def parse_settings(schema: type[Settings], values: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Plain data as the dataclass `schema`. Nothing in it is evaluated or imported."""
+    from pydantic import ValidationError
+
+    try:
+        return _parser(schema).validate_python([values])[0]
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        # Its location begins with the list's index, and may end with one or with the member of a union.
+        key = prefix + ".".join(p for p in error["loc"] if isinstance(p, str) and p not in ("int", "str"))
+        if error["type"] == "unexpected_keyword_argument":
+            raise UnknownSetting(key) from None
+        fix = error["msg"].removeprefix("Input ").split(",")[0]
+        raise SettingError(f"{key}={error['input']} {fix}.") from None
+
+
+@functools.cache
+def _parser(schema: type) -> Any:
+    from pydantic import TypeAdapter
+
+    # pydantic takes no options for a plain dataclass, but passes on those of a list around it.
+    return TypeAdapter(list[schema], config={"extra": "forbid", "coerce_numbers_to_str": True})  # type: ignore[valid-type]
 
 
 def require(holds: bool, key: str, value: object, fix: str) -> None:

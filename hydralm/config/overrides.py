@@ -6,7 +6,7 @@ accepts a mistyped key that starts with `+`, and rejects `1e9` for an integer.
 
 import dataclasses
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib import resources
 from typing import Any, cast
 
@@ -16,14 +16,20 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
-from hydralm.common.settings import SettingError
-from hydralm.config.schema import RunConfig
+from hydralm.common.settings import SettingError, UnknownSetting, parse_settings, require
+from hydralm.config.resolvers import register_resolvers
+from hydralm.config.schema import LENGTHS, RunConfig, with_changes
+from hydralm.model.config import KernelConfig
+from hydralm.model.registry import load_plugins
 
 CONFIG_PACKAGE = "hydralm.conf"
+# Under these, the keys are the user's letters and the plugins' ops, which are checked once those are known.
+OPEN_SECTIONS = ("model.mixers", "kernels.")
 
 ConfigStore.instance().store("schema", dataclasses.asdict(RunConfig()))
+register_resolvers()
 
 
 def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
@@ -37,14 +43,6 @@ def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
         for name, value in settings.items()
         for key, leaf in flatten(value, f"{prefix}{name}.").items()
     }
-
-
-def nest(settings: Mapping[str, Any]) -> DictConfig:
-    """The inverse of `flatten`."""
-    nested = OmegaConf.create()
-    for key, value in settings.items():
-        OmegaConf.update(nested, key, value)
-    return nested
 
 
 def parse_overrides(arguments: Iterable[str]) -> list[Override]:
@@ -64,7 +62,7 @@ def check_overrides(arguments: Iterable[str], *, sweeping: bool = False, own_pre
     """Refuse unknown keys and presets before Hydra does: its advice would be to add `+`."""
     presets = _presets()
     settings = flatten(RunConfig())
-    sections = {key.rsplit(".", depth)[0] for key in settings for depth in (1, 2)}
+    sections = {key.rsplit(".", depth)[0] for key in settings for depth in (1, 2, 3)}
     for override in parse_overrides(arguments):
         key = override.key_or_group
         if key.split(".")[0].split("/")[0] == "hydra":
@@ -79,8 +77,15 @@ def check_overrides(arguments: Iterable[str], *, sweeping: bool = False, own_pre
                 raise SettingError(
                     f"{key}={unknown[0]} is not a preset. Use one of: {', '.join(presets[key])}."
                 )
-        elif key not in settings and key not in sections:
+        elif key not in settings and key not in sections and not _is_open(override):
             raise _unknown_key(key)
+
+
+def _is_open(override: Override) -> bool:
+    key = override.key_or_group
+    return key.startswith(OPEN_SECTIONS) and (
+        key.startswith("model.") or override.is_add() or override.is_force_add()
+    )
 
 
 def _presets() -> dict[str, list[str]]:
@@ -108,22 +113,24 @@ def _unknown_key(key: str) -> SettingError:
     return SettingError(f"{key} is not a setting. {hint}")
 
 
-def to_run_config(settings: DictConfig | Mapping[str, Any]) -> RunConfig:
-    """Apply the schema's keys and types. `RunConfig.check` then looks at the values."""
+def to_run_config(settings: Mapping[str, Any]) -> RunConfig:
+    """Apply the schema's keys and types to plain data. `RunConfig.check` then looks at the values."""
+    if isinstance(kernels := settings.get("kernels"), dict):
+        built_in = {op: backend for op, backend in kernels.items() if op in vars(KernelConfig())}
+        plugins = kernels.get("plugins", {}) | {op: kernels[op] for op in kernels.keys() - built_in.keys()}
+        settings = {**settings, "kernels": built_in | {"plugins": plugins}}
     try:
-        plain = OmegaConf.to_container(OmegaConf.create(cast(Any, settings)), resolve=True)
-        merged = OmegaConf.merge(OmegaConf.structured(RunConfig), _whole_floats_as_ints(plain))
-        return cast(RunConfig, OmegaConf.to_object(merged))
-    except ConfigKeyError as error:
-        raise _unknown_key(str(error.full_key)) from None
+        return parse_settings(RunConfig, settings)
+    except UnknownSetting as error:
+        raise _unknown_key(error.key) from None
+
+
+def resolved(settings: DictConfig) -> dict[str, Any]:
+    """Hydra's config as plain data. A stored file never comes this way: it could call a resolver."""
+    try:
+        return cast(dict[str, Any], OmegaConf.to_container(settings, resolve=True))
     except OmegaConfBaseException as error:
         raise SettingError(f"{error.full_key or 'A setting'}: {str(error).splitlines()[0]}.") from None
-
-
-def _whole_floats_as_ints(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _whole_floats_as_ints(item) for key, item in value.items()}
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def overridden_keys(arguments: Iterable[str]) -> set[str]:
@@ -131,15 +138,28 @@ def overridden_keys(arguments: Iterable[str]) -> set[str]:
     return {override.key_or_group for override in parse_overrides(arguments)}
 
 
+def is_overridden(key: str, overridden: Collection[str]) -> bool:
+    """Whether the user set it, alone or in a section such as `model.streams={…}`. A preset does not count."""
+    return any(key == other or ("." in other and key.startswith(f"{other}.")) for other in overridden)
+
+
 def from_hydra(settings: DictConfig, arguments: Sequence[str]) -> RunConfig:
-    config = to_run_config(settings)
-    # A length typed on the command line replaces one in the other unit from a config file.
-    match sorted(overridden_keys(arguments) & {"train.steps", "train.tokens"}):
-        case ["train.steps"] if config.train.steps is not None:
-            config.train.tokens = None
-        case ["train.tokens"] if config.train.tokens is not None:
-            config.train.steps = None
-    config.check()
+    """Its values are not checked yet: a run that resumes will replace the presets' with its own."""
+    config, overridden = to_run_config(resolved(settings)), overridden_keys(arguments)
+    load_plugins(config.plugins)
+    if "model.depth" in overridden:
+        fix = "has no effect on this model; use model=hydra or model=transformer"
+        require(
+            OmegaConf.is_interpolation(settings.model, "width") or "model.width" in overridden,
+            "model.depth",
+            config.model.depth,
+            fix,
+        )
+    # A length on the command line replaces one in another unit from a config file.
+    if any(f"train.{unit}" in overridden for unit in config.train.lengths):
+        return with_changes(
+            config, {f"train.{unit}": None for unit in LENGTHS if f"train.{unit}" not in overridden}
+        )
     return config
 
 
@@ -151,4 +171,6 @@ def load_config(arguments: Sequence[str] = ()) -> RunConfig:
             settings = compose("config", list(arguments))
     except HydraException as error:
         raise SettingError(str(error).splitlines()[0]) from None
-    return from_hydra(settings, arguments)
+    config = from_hydra(settings, arguments)
+    config.check()
+    return config

@@ -1,13 +1,26 @@
-"""Every setting of a run. Those left as None get a default that suits the device and the model."""
+"""Every setting of a run. Those left as None get a default that suits the device and the model.
 
+The values here also fill in the keys that a stored config lacks, so they never change. The presets in
+conf/ and the rules in defaults.py do.
+"""
+
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
 
 from hydralm.common.settings import require, require_choice, require_non_negative, require_positive
 from hydralm.config.match import MatchConfig
+from hydralm.config.optim import OptimConfig
 from hydralm.data import DataConfig
-from hydralm.model.config import KernelConfig, ModelConfig
-from hydralm.model.registry import MIXERS
+from hydralm.kernels.registry import OPS
+from hydralm.model.config import LETTERS, KernelConfig, ModelConfig
 from hydralm.tasks import TaskConfig
+
+Config = TypeVar("Config")
+
+# The units in which a run's length can be given.
+LENGTHS = ("steps", "tokens", "tokens_per_parameter", "seconds")
 
 
 def _require_positive_if_set(prefix: str, config: object, *names: str) -> None:
@@ -16,68 +29,42 @@ def _require_positive_if_set(prefix: str, config: object, *names: str) -> None:
             require_positive(f"{prefix}.{name}", value)
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainConfig:
     steps: int | None = None  # optimizer steps
-    tokens: int | None = None  # a budget, in place of steps
+    tokens: int | None = None
+    tokens_per_parameter: float | None = None  # per active parameter
+    seconds: float | None = None  # of training steps alone
     seq_len: int | None = None
-    batch_size: int | None = None  # sequences a step
-    micro_batch_size: int | str | None = None  # sequences a pass, or auto for the most that fit
-    recompute: list[str] = field(default_factory=list)  # regions to run again in the backward pass
+    batch_size: int | None = None  # sequences per step
+    micro_batch_size: int | str | None = None  # sequences per micro-batch, or auto for the most that fit
+    recompute: list[str] = field(default_factory=list)  # the regions under activation checkpointing
     max_skipped_steps: int = 5  # this many non-finite steps in a row stop the run
     memory_cap_gib: float | None = None  # the most GPU memory that PyTorch may take
-    take_turns: bool = False  # after the first step, wait for the other runs on this device that set it
+    take_turns: bool = False  # once compiled, take a lock on the device until the run ends
+
+    @property
+    def lengths(self) -> dict[str, float]:
+        """Those of `LENGTHS` that are set."""
+        return {name: value for name in LENGTHS if (value := getattr(self, name)) is not None}
 
     def check(self) -> None:
-        numbers = ("steps", "tokens", "seq_len", "batch_size", "max_skipped_steps", "memory_cap_gib")
+        numbers = (*LENGTHS, "seq_len", "batch_size", "max_skipped_steps", "memory_cap_gib")
         _require_positive_if_set("train", self, *numbers)
-        fix = f"and train.steps={self.steps} both set the run's length; give only one"
-        require(self.tokens is None or self.steps is None, "train.tokens", self.tokens, fix)
+        if len(self.lengths) > 1:
+            (first, value), (second, other), *_ = self.lengths.items()
+            fix = f"and train.{first}={value} both set the run's length; give only one"
+            require(False, f"train.{second}", other, fix)
         key, rows = "train.micro_batch_size", self.micro_batch_size
         if isinstance(rows, int):
             require_positive(key, rows)
-            require(
-                rows <= (self.batch_size or rows),
-                key,
-                rows,
-                f"must be at most train.batch_size={self.batch_size}",
-            )
+            fix = f"must be at most train.batch_size={self.batch_size}"
+            require(rows <= (self.batch_size or rows), key, rows, fix)
         else:
             require(rows in (None, "auto"), key, rows, "must be a number of sequences, or auto")
-        for region in self.recompute:
-            require_choice("train.recompute", region, [kind.name for kind in MIXERS.values()])
 
 
-@dataclass
-class OptimConfig:
-    name: str = "adamw"
-    lr: float | None = None
-    beta1: float = 0.9
-    beta2: float = 0.95
-    eps: float = 1e-8
-    momentum: float = 0.95  # Muon's
-    weight_decay: float = 0.1
-    clip_norm: float | None = 1.0  # null for no clipping
-    schedule: str = "cosine"
-    warmup_steps: int | None = None
-    decay_fraction: float = 0.2  # the part of a WSD run that decays
-    final_lr_fraction: float = 0.1
-
-    def check(self) -> None:
-        require_choice("optim.name", self.name, ("adamw", "muon"))
-        require_choice("optim.schedule", self.schedule, ("cosine", "wsd"))
-        _require_positive_if_set("optim", self, "lr", "eps", "clip_norm")
-        require_non_negative("optim.weight_decay", self.weight_decay)
-        require_non_negative("optim.warmup_steps", self.warmup_steps or 0)
-        for name in ("beta1", "beta2", "momentum"):
-            value = getattr(self, name)
-            require(0 <= value < 1, f"optim.{name}", value, "must be at least 0 and less than 1")
-        for name in ("decay_fraction", "final_lr_fraction"):
-            value = getattr(self, name)
-            require(0 <= value <= 1, f"optim.{name}", value, "must be from 0 to 1")
-
-
-@dataclass
+@dataclass(frozen=True)
 class CompileConfig:
     mode: str = "auto"
     cuda_graphs: bool = True  # has no effect on a CPU
@@ -86,7 +73,7 @@ class CompileConfig:
         require_choice("compile.mode", self.mode, ("auto", "regional", "full", "none"))
 
 
-@dataclass
+@dataclass(frozen=True)
 class ParallelConfig:
     ep: int = 1  # ranks that split the experts
     shard: int | str = "all"  # ranks that split each weight: all, node, or a number; 1 replicates
@@ -97,7 +84,7 @@ class ParallelConfig:
         require(known, "parallel.shard", self.shard, "must be all, node or a number of ranks")
 
 
-@dataclass
+@dataclass(frozen=True)
 class EvalConfig:
     every: int | None = None  # steps; 0 for only at the end
     tokens: int | None = None  # the most held-out tokens to score
@@ -108,7 +95,7 @@ class EvalConfig:
         _require_positive_if_set("eval", self, "tokens")
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
     every: int | None = None  # steps; 0 for only at the end
     keep: int = 3
@@ -118,7 +105,7 @@ class CheckpointConfig:
         require_positive("checkpoint.keep", self.keep)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoggerConfig:
     name: str = "wandb"
     project: str = "hydralm"
@@ -131,7 +118,7 @@ class LoggerConfig:
         require_non_negative("logger.health_every", self.health_every)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     kernels: KernelConfig = field(default_factory=KernelConfig)
@@ -150,6 +137,14 @@ class RunConfig:
     run_dir: str | None = None  # without it, each launch gets a new folder under runs/
     init_from: str | None = None  # a run or an export, for its weights, architecture and tokenizer
     profile: bool = False
+    plugins: list[str] = field(default_factory=list)  # modules to import, for the mixers that they register
+
+    def get(self, key: str) -> Any:
+        """The value at a dotted key."""
+        value: Any = self
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else getattr(value, name)
+        return value
 
     def check(self) -> None:
         for setting in fields(self):
@@ -157,6 +152,34 @@ class RunConfig:
                 section.check()
         require(0 <= self.seed < 2**32, "seed", self.seed, f"must be from 0 to {2**32 - 1}")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
+        regions = [
+            *LETTERS.values(),
+            *(n for s in self.model.specs().values() for n in (s.type_name, s.region)),
+        ]
+        for region in self.train.recompute:
+            require_choice("train.recompute", region, dict.fromkeys(regions))
+        for op, backend in self.kernels.plugins.items():
+            require(op in OPS, f"kernels.{op}", backend, f"names no op. The ops are: {', '.join(OPS)}")
+        if self.match.by == "time":
+            fix = "needs the time that each arm gets: set train.seconds"
+            require(self.train.seconds is not None, "match.by", "time", fix)
         if self.compile.mode == "full" and self.model.streams.recompute:
             fix = "works between compiled layers; use compile=regional"
             require(False, "model.streams.recompute", True, fix)
+
+
+def with_changes(config: Config, changes: Mapping[str, object]) -> Config:
+    """A copy with these values at these dotted keys."""
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        section: Any = config
+        if rest:
+            value = with_changes(
+                section[name] if isinstance(section, dict) else getattr(section, name), {rest: value}
+            )
+        config = (
+            section | {name: value}
+            if isinstance(section, dict)
+            else dataclasses.replace(section, **{name: value})
+        )
+    return config

@@ -27,7 +27,7 @@ _PATH_OF_KIND = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class SourceConfig:
     """Where documents come from, and how to read them."""
 
@@ -53,7 +53,7 @@ class SourceConfig:
     dtype: str | None = field(default=None, kw_only=True)  # of token files that do not say; None is uint16
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataConfig(SourceConfig):
     """One source, or a `blend` of several, and what all sources share."""
 

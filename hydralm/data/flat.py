@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from hydralm.common.errors import UserError
 from hydralm.data.indexed import read_chunks
-from hydralm.errors import UserError
 
 # llm.c's header is 256 int32s, of which the first three are magic, version and the number of tokens.
 _HEADER = struct.Struct("<3i1012x")

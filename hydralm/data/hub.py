@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from hydralm.console import console
-from hydralm.errors import UserError
+from hydralm.common.console import console
+from hydralm.common.errors import UserError
 
 _SECONDS_BETWEEN_NOTICES = 30
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hydralm.console import console
+from hydralm.common.console import console
+from hydralm.common.errors import UserError
 from hydralm.data.hub import quiet_datasets, summary
 from hydralm.data.readers.reading import Reading
-from hydralm.errors import UserError
 
 # The pauses between attempts, which start again with each new row: about half an hour in all.
 _PAUSES_IN_SECONDS = (5, 10, 20, 40, *[60] * 29)

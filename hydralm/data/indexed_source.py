@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hydralm.console import console, track
+from hydralm.common.console import console, track
+from hydralm.common.errors import UserError
 from hydralm.data.cache import Cache, Facts, digest
 from hydralm.data.config import SourceConfig
 from hydralm.data.flat import FlatFile

@@ -7,8 +7,6 @@ from hydralm.common.errors import UserError
 from hydralm.common.settings import require
 from hydralm.data.hub import hub_file
 from hydralm.data.tokenizer import SPEC_FILE, Tokenizer, holds_saved_vocabulary
-from hydralm.errors import UserError
-from hydralm.model.settings import require
 
 _CONFIG_FILE = "tokenizer_config.json"
 _USUAL_EOD_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from hydralm.console import console
-from hydralm.errors import UserError
+from hydralm.common.console import console
+from hydralm.common.errors import UserError
 
 _ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 

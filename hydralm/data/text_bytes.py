@@ -6,7 +6,7 @@ that text, and the cache need keep neither the text nor its length.
 
 import numpy as np
 
-from hydralm.console import console
+from hydralm.common.console import console
 from hydralm.data.split import bytes_key
 from hydralm.data.store import TokenStore
 from hydralm.data.tokenizer import Tokenizer

@@ -11,9 +11,9 @@ from typing import Any, SupportsInt
 import numpy as np
 import tokenizers
 
+from hydralm.common.errors import UserError
+from hydralm.common.files import write_atomically
 from hydralm.data.bpe import byte_spellings
-from hydralm.errors import UserError
-from hydralm.files import write_atomically
 
 FORMAT_VERSION = 1
 SPEC_FILE = "tokenizer.json"

@@ -11,6 +11,7 @@ import yaml
 
 from hydralm.common.errors import UserError
 from hydralm.common.files import require_known_format, to_json, write_atomically
+from hydralm.common.version import __version__
 from hydralm.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -40,7 +41,12 @@ class Job(RunFolder):
 
     def describe(self, number: int, overrides: Sequence[str], settings: Mapping[str, Any]) -> None:
         """`settings` are as they were asked for: before matching, and before the device's defaults."""
-        record = {"number": number, "overrides": list(overrides), "settings": dict(settings)}
+        record = {
+            "version": __version__,
+            "number": number,
+            "overrides": list(overrides),
+            "settings": dict(settings),
+        }
         if self.read_description() is None:
             write_atomically(self.path / JOB_FILE, to_json({"format_version": FORMAT_VERSION, **record}, 2))
 

@@ -1,7 +1,5 @@
 """Resizing a model until it costs as much as another, in active parameters or in FLOPs."""
 
-import copy
-import functools
 import math
 from collections.abc import Mapping
 
@@ -10,7 +8,7 @@ import torch
 from hydralm.common.console import console
 from hydralm.common.settings import SettingError, require
 from hydralm.config.overrides import flatten
-from hydralm.config.schema import RunConfig
+from hydralm.config.schema import RunConfig, with_changes
 from hydralm.model.config import KernelConfig
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.model.stack import meta_model
@@ -71,11 +69,3 @@ def _cost(config: RunConfig, changes: Mapping[str, object]) -> int:
     if config.train.seq_len is None:
         raise SettingError("match.by=flops needs train.seq_len, since attention's cost depends on it.")
     return flops_per_token(model, config.train.seq_len)
-
-
-def with_changes(config: RunConfig, changes: Mapping[str, object]) -> RunConfig:
-    config = copy.deepcopy(config)
-    for key, value in changes.items():
-        *sections, name = key.split(".")
-        setattr(functools.reduce(getattr, sections, config), name, value)
-    return config

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,14 +16,25 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from hydralm.common.console import console
 from hydralm.common.settings import SettingError
-from hydralm.config.overrides import flatten, from_hydra, overridden_keys, parse_overrides, to_run_config
-from hydralm.config.schema import RunConfig
+from hydralm.common.version import __version__
+from hydralm.config.overrides import (
+    flatten,
+    from_hydra,
+    is_overridden,
+    overridden_keys,
+    parse_overrides,
+    resolved,
+    to_run_config,
+)
+from hydralm.config.schema import RunConfig, with_changes
 from hydralm.experiments.group import SweepGroup, leads
 from hydralm.experiments.jobs import BOOKKEEPING, Job, digest, jobs_in
 from hydralm.experiments.worker import JobSpec, run_apart
 
 # More seeds, a wider grid of learning rates or more processes add to a sweep, and do not start another.
 EXTENDING = ("seed", "optim.lr", "train.take_turns")
+# A preset is known by its name, since its values may improve.
+PRESET_NAMES = {"model": "model.name", "optim": "optim.name", "data": "data.kind"}
 
 
 def sweep_dir(run_dir: object, experiment: str | None, overrides: ListConfig) -> str:
@@ -45,8 +57,10 @@ def run_job(settings: DictConfig, swept_by_user: Collection[str]) -> None:
     fixed = _without(overrides, swept)
     own = [line for line in overrides if line not in fixed]
     reference = None
-    if settings.match.by != "none" and settings.match.target is None:
-        reference = to_run_config(compose(hydra.job.config_name, [*_lines(hydra.overrides.hydra), *fixed]))
+    if settings.match.by not in ("none", "time") and settings.match.target is None:
+        reference = to_run_config(
+            resolved(compose(hydra.job.config_name, [*_lines(hydra.overrides.hydra), *fixed]))
+        )
 
     spec: JobSpec | SettingError
     try:
@@ -56,7 +70,10 @@ def run_job(settings: DictConfig, swept_by_user: Collection[str]) -> None:
         spec, asked = error, _settings(OmegaConf.to_container(settings))
     if reference is not None:
         asked["match.reference"] = digest(_unusual(flatten(reference.model, "model.")))
-    job = Job.find(Path(hydra.runtime.output_dir), _unusual(asked), own)
+    sweep = Path(hydra.runtime.output_dir)
+    job = Job.find(sweep, _unusual(asked), own)
+    if isinstance(spec, JobSpec) and not job.path.exists():
+        job, spec = _from_earlier_release(sweep, own, spec) or (job, spec)
 
     group = SweepGroup(hydra.job.num)
     console.quiet = not group.leads
@@ -70,6 +87,32 @@ def run_job(settings: DictConfig, swept_by_user: Collection[str]) -> None:
                 job.summary.unlink(missing_ok=True)
             _attempt(job, spec, group)
         group.finish()
+
+
+def _from_earlier_release(sweep: Path, own: list[str], spec: JobSpec) -> tuple[Job, JobSpec] | None:
+    """The job that the same command made under other presets, with the settings that it asked for then."""
+    asked = _settings(spec.config)
+    given = [key for key in asked if is_overridden(key, spec.overridden)]
+    presets = [key for group, key in PRESET_NAMES.items() if group in spec.overridden]
+    for job in jobs_in(sweep):
+        stored = job.read_description()
+        if stored is None or stored.get("version") == __version__ or stored["overrides"] != own:
+            continue
+        settings = stored["settings"]
+        if all(key in settings and settings[key] == asked[key] for key in (*given, *presets)):
+            kept = {key: value for key, value in settings.items() if key in asked and key != "plugins"}
+            current = {key: spec.config.get(key) for key in (*BOOKKEEPING, "plugins")}
+            config = to_run_config(OmegaConf.to_container(_nested(kept | current)))  # type: ignore[arg-type]
+            return job, replace(spec, config=config)
+    return None
+
+
+def _nested(settings: Mapping[str, Any]) -> DictConfig:
+    """The inverse of `flatten`."""
+    nested = OmegaConf.create()
+    for key, value in settings.items():
+        OmegaConf.update(nested, key, value)
+    return nested
 
 
 def _claim(job: Job, locks: ExitStack) -> str | None:
@@ -89,8 +132,8 @@ def _attempt(job: Job, spec: JobSpec | SettingError, group: SweepGroup) -> None:
             job.record_end("failed", str(spec))
         return
     sweep = job.path.parent
-    spec.config.run_dir = str(job.path)
-    spec.config.logger.group = spec.config.logger.group or sweep.name
+    place = {"run_dir": str(job.path), "logger.group": spec.config.logger.group or sweep.name}
+    spec = replace(spec, config=with_changes(spec.config, place))
     if (stop_signal := run_apart(job, spec, group)) is not None:
         console.print(f"The sweep in {sweep} is stopped. The same command resumes it.")
         sys.exit(128 + stop_signal)

@@ -16,25 +16,41 @@ from hydralm.common.process import exit_on_user_error, quieten_dependencies
 from hydralm.config.schema import RunConfig
 from hydralm.experiments.group import SweepGroup, leads
 from hydralm.experiments.jobs import Job
+from hydralm.model.registry import load_plugins
+from hydralm.runs.checkpoint import list_checkpoints
+from hydralm.runs.folder import RunFolder
 from hydralm.training.signals import StopRequest
 
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 10  # for a rank to write down its own error, once another has failed
 
 
-@dataclass
+@dataclass(frozen=True)
 class JobSpec:
     config: RunConfig
     overridden: set[str]  # the keys that the user set
     reference: RunConfig | None = None  # whose cost `match` aims for
 
     def train(self) -> dict[str, Any]:
+        config = self.config
+        load_plugins(config.plugins)
+        resumes = bool(config.run_dir and list_checkpoints(RunFolder(config.run_dir).checkpoints))
+        if not (resumes or config.init_from):  # those replace the preset's model with a stored one
+            config.check()
         # Megatron takes seconds to import, and the process that runs a sweep has no use for it.
         from hydralm.experiments.matching import matched
         from hydralm.training.launch import train
+        from hydralm.training.setup import Request
 
-        config = self.config if self.config.match.by == "none" else matched(self.config, self.reference)
-        return train(config, self.overridden)
+        if config.match.resizes and not resumes:
+            config = matched(config, self.reference)
+        return train(Request(config, self.overridden, _fit_micro_batch))
+
+
+def _fit_micro_batch(*arguments: Any, **options: Any) -> int:
+    from hydralm.planning.fitting import fitting_micro_batch  # slow to import
+
+    return fitting_micro_batch(*arguments, **options)
 
 
 def run_apart(job: Job, spec: JobSpec, group: SweepGroup) -> int | None:

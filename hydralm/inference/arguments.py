@@ -14,7 +14,7 @@ from hydralm.config.schema import RunConfig
 from hydralm.data import ValidationSamples, prepare
 from hydralm.runs.source import Source
 
-MODEL_KEYS = ("device", "kernels")
+MODEL_KEYS = ("device", "kernels", "plugins")
 CORPUS_KEYS = ("data", "eval.tokens")
 NAMING_A_CORPUS = {"data", "data.kind", "data.path", "data.blend"}
 

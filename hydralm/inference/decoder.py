@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from hydralm.common.cuda_graphs import Captured
 from hydralm.common.errors import UserError
+from hydralm.common.torch_internals import any_number_of_graphs
 from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
-from hydralm.model.expert_bank import ExpertBank
-from hydralm.model.megatron import run_layer
 from hydralm.model.stack import HydraLM
+from hydralm.model.sublayer import run_sublayer
 
-PIECE = 1024  # tokens of a row in one pass, which bounds the memory that a long prompt takes
+CHUNK = 1024  # tokens of a row in one forward pass, which bounds the memory that a long prompt takes
 CACHE_MULTIPLE = 256  # attention compiles once for each size of its cache
 
 
@@ -51,8 +51,6 @@ class Decoder:
         self.logits = torch.empty(
             len(prompts), model.config.vocab_size, dtype=model.dtype, device=model.device
         )
-        for bank in model.modules_of(ExpertBank):
-            bank.prepare_inference(model.dtype, len(prompts) * model.config.moe.top_k)
 
     def step(self) -> list[int]:
         """Each row's next token. `logits` then holds what they were drawn from."""
@@ -63,7 +61,7 @@ class Decoder:
         else:
             with self._running_python():
                 if self.steps_done == 0:
-                    self._fill()
+                    self._prefill()
                 elif self._tokens.is_cuda:
                     self._graph = Captured(self._advance)
                 else:
@@ -81,31 +79,27 @@ class Decoder:
             stack.enter_context(torch.cuda.device_of(self._tokens))
             if self._compile:
                 # One function serves every kind of layer, batch size and cache size.
-                limit = torch._dynamo.config.accumulated_recompile_limit
-                stack.enter_context(torch._dynamo.config.patch(recompile_limit=limit))
+                stack.enter_context(any_number_of_graphs())
             else:
                 # The layers of a model in training are compiled, and each new shape would compile them again.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
 
-    def _fill(self) -> None:
+    def _prefill(self) -> None:
         """Rows are padded on the left. The padding is a document of its own, so nothing of it is seen."""
         length = max(map(len, self.prompts))
         starts = [length - len(prompt) for prompt in self.prompts]
         rows = [[0] * start + list(prompt) for start, prompt in zip(starts, self.prompts, strict=True)]
         tokens = torch.tensor(rows, device=self.model.device)
         doc_ids = (torch.arange(length) >= torch.tensor(starts)[:, None]).to(tokens.device, torch.int32)
-        for piece in pieces(length, avoiding=starts):
-            streams = self.model.trunk(tokens[:, piece], doc_ids[:, piece].contiguous(), self._state).streams
-        self._choose(self.model.head(streams[:, -1:].contiguous()))
+        for chunk in chunks(length, avoiding=starts):
+            trunk = self.model.trunk(tokens[:, chunk], doc_ids[:, chunk].contiguous(), self._state)
+        self._choose(self.model.head(trunk.streams[:, -1:].contiguous(), None, trunk.table))
 
     def _advance(self) -> None:
-        model = self.model
-        step_layer, step_head = _compiled_steps() if self._compile else (_step_layer, _step_head)
-        streams = model.first_streams(self._tokens)
-        for layer, state in zip(model.layers, self._state, strict=True):
-            streams = step_layer(layer, streams, state)
-        self._choose(step_head(model.head, streams))
+        run, head = _compiled_steps() if self._compile else (run_sublayer, _run_head)
+        trunk = self.model.trunk(self._tokens, None, self._state, run=run)
+        self._choose(head(self.model.head, trunk.streams, trunk.table))
 
     def _choose(self, logits: Tensor) -> None:
         self.logits.copy_(logits[:, 0])
@@ -114,11 +108,11 @@ class Decoder:
         self._position += 1
 
 
-def pieces(length: int, avoiding: Collection[int] = ()) -> Iterator[slice]:
-    """Cut a row into passes, but never where a document starts: it would continue the one before."""
+def chunks(length: int, avoiding: Collection[int] = ()) -> Iterator[slice]:
+    """Cut a row into chunks, but never where a document starts: it would continue the one before."""
     start = 0
     while start < length:
-        end = start + PIECE
+        end = start + CHUNK
         while end in avoiding:
             end += 1
         yield slice(start, end)
@@ -131,16 +125,11 @@ def _draws(seed: int | None, rows: int, steps: int) -> Tensor:
     return torch.from_numpy(np.stack([np.random.default_rng(row).random(steps) for row in seeds], axis=1))
 
 
-def _step_layer(layer: nn.Module, streams: Tensor, state: Any) -> Tensor:
-    """Only the streams leave, so that the compiler drops the routers' statistics."""
-    return run_layer(layer, streams, None, state).streams
-
-
-def _step_head(head: nn.Module, streams: Tensor) -> Tensor:
-    return head(streams)
+def _run_head(head: nn.Module, streams: Tensor, table: Tensor | None) -> Tensor:
+    return head(streams, None, table)
 
 
 @functools.cache
-def _compiled_steps() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def _compiled_steps() -> tuple[Callable[..., Any], Callable[..., Tensor]]:
     compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
-    return compiled(_step_layer), compiled(_step_head)
+    return compiled(run_sublayer), compiled(_run_head)

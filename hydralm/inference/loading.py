@@ -1,7 +1,6 @@
 """From a run or an export to a model that is ready for inference."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,14 +10,10 @@ from hydralm.common.errors import UserError
 from hydralm.common.settings import require
 from hydralm.config.defaults import pick_device
 from hydralm.data import Tokenizer
-from hydralm.kernels import mxfp4
 from hydralm.kernels.backend import Choice
 from hydralm.model.config import KernelConfig, ModelConfig
-from hydralm.model.expert_bank import PROJECTIONS, ExpertBank
-from hydralm.model.linear import Linear
-from hydralm.model.megatron import mixer_of
-from hydralm.model.router import Router
-from hydralm.model.stack import Embedding, Head, HydraLM, meta_model
+from hydralm.model.roles import roles_of
+from hydralm.model.stack import HydraLM, meta_model
 from hydralm.model.streams.hyper_connection import DynamicHyperConnection, LearnedCollapse
 from hydralm.runs.source import open_source
 
@@ -57,11 +52,10 @@ def build_model(
     kernels: KernelConfig | None = None,
 ) -> HydraLM:
     """A model that gives the logits which these weights gave in training."""
-    if config.moe.weights != "bf16":
-        weights = with_packed_experts(weights, config.moe.scale_rule, device)
-        # A CPU has no kernel that reads MXFP4. Dense banks decode it once, and not for every token.
-        mode = "mxfp4_frozen" if device.type == "cuda" else "bf16"
-        config = replace(config, moe=replace(config.moe, weights=mode))
+    weights = with_packed_experts(weights, config, device)
+    # A CPU has no kernel that reads MXFP4. Dense banks decode it once, and not for every token.
+    packed = "mxfp4_frozen" if device.type == "cuda" else "bf16"
+    config = config.with_experts(lambda experts: {"weights": "bf16" if experts.weights == "bf16" else packed})
     model = meta_model(config, kernels or KernelConfig(), device).requires_grad_(False).eval()
     _round_matrices(model, model.kernel_choices(device))
     model.to_empty(device=device)
@@ -77,34 +71,38 @@ def build_model(
     for problem, names in (("lack", problems.missing_keys), ("have an unknown", problems.unexpected_keys)):
         if names:
             raise UserError(f"The weights do not fit their config: they {problem} {names[0]}.")
+    for mixer in model.mixers:
+        mixer.refresh()
     return model
 
 
 def with_packed_experts(
-    weights: Mapping[str, Tensor], scale_rule: str, device: torch.device
+    weights: Mapping[str, Tensor], config: ModelConfig, device: torch.device
 ) -> dict[str, Tensor]:
-    """`weights` with MXFP4 blocks and scales in place of the experts' masters. `device` does the work."""
-    masters = tuple(f".experts.{projection}" for projection in PROJECTIONS)
+    """`weights` with blocks and scales in place of the masters of MXFP4 experts. `device` does the work."""
     packed = dict(weights)
-    for name in filter(lambda name: name.endswith(masters), weights):
-        blocks, scales = mxfp4.quantise(packed.pop(name).to(device), scale_rule)
-        packed |= {f"{name}_blocks": blocks.cpu(), f"{name}_scales": scales.cpu()}
+    for prefix, module in meta_model(config, KernelConfig(), torch.device("cpu")).named_modules():
+        if hasattr(module, "pack_state_dict"):
+            module.pack_state_dict(packed, f"{prefix}.", device)  # type: ignore[operator]
     return packed
 
 
 def _round_matrices(model: HydraLM, choices: Mapping[str, Choice]) -> None:
     """Hold in the compute dtype the weights that each use would cast to it. No result changes."""
-    casting = [m for m in model.modules() if isinstance(m, Embedding | Head | Linear | Router | ExpertBank)]
-    matrices = [parameter for module in casting for parameter in module.parameters(recurse=False)]
+    matrices = [model.get_parameter(name) for name, role in roles_of(model).items() if role.kind != "small"]
+    if model.config.embedding.norm:  # it is normed in fp32
+        matrices = [matrix for matrix in matrices if matrix is not model.embedding.weight]
     if "mhc" in choices and choices["mhc"].backend != "torch":  # the fallback projects the streams in fp32
         matrices += [m.fn for m in model.modules() if isinstance(m, DynamicHyperConnection | LearnedCollapse)]
-    for matrix in matrices:
+    # Under autocast, only the mixer knows which of its weights it needs in full.
+    unknown = {parameter for mixer in model.mixers if mixer.autocast for parameter in mixer.parameters()}
+    for matrix in set(matrices) - unknown:
         matrix.data = matrix.data.to(model.dtype)
 
 
 def _reset_unsaved_buffers(model: HydraLM) -> None:
     """A mixer may keep a table that is in no state dict. Drawing every weight would take far longer."""
     with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-        for mixer in map(mixer_of, model.layers):
+        for mixer in model.mixers:
             if dict(mixer.named_buffers()).keys() - mixer.state_dict().keys():
                 mixer.reset_parameters()

@@ -7,8 +7,8 @@ A prompt can end inside what training saw as one token: "the " ends in a lone sp
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hydralm.common.errors import UserError
 from hydralm.data import Tokenizer
-from hydralm.errors import UserError
 
 UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 

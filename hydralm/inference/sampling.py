@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hydralm.model.settings import require, require_non_negative, require_positive
+from hydralm.common.settings import require, require_non_negative, require_positive
 
 MAX_TOKENS = 256  # unless the caller says otherwise
 MAX_TOKENS_LIMIT = 1_000_000  # the key/value cache and the random numbers are allocated up front

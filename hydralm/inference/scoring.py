@@ -11,13 +11,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hydralm.common.console import track
-from hydralm.data import IGNORE_INDEX, ValidationSamples
-from hydralm.inference.decoder import pieces
+from hydralm.data import IGNORE_INDEX, Batch, ValidationSamples
+from hydralm.inference.decoder import chunks
+from hydralm.model.forward_only import forward_only
+from hydralm.model.mixer import CannotDecode
 from hydralm.model.stack import HydraLM
+from hydralm.parallel.world import World
+from hydralm.tasks import HeldOutSamples
 
 REACH = 8  # positions are scored out to this many training lengths
 SORTED_TOGETHER = 256  # documents; sorting them by length saves padding
-TOKENS_PER_PASS = {"cpu": 1024, "cuda": 8192}
+TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
 
 
 class Scores(NamedTuple):
@@ -36,27 +40,47 @@ class Span(NamedTuple):
     loss: float | None  # None if no document is that long
 
 
-def score(model: HydraLM, samples: ValidationSamples) -> Scores:
-    """Documents are packed into rows of the training length, as they are for validation."""
-    rows = max(1, TOKENS_PER_PASS[model.device.type] // samples.seq_len)
-    nats, tokens, target_bytes = 0.0, 0, 0
-    with track("scoring", len(samples)) as advance:
-        for first in range(0, len(samples), rows):
-            batch = samples.batch(range(first, min(first + rows, len(samples))))
-            nats += _token_losses(model, batch.tokens, batch.targets, batch.doc_ids).sum().item()
-            tokens += int((batch.targets != IGNORE_INDEX).sum())
-            target_bytes += batch.target_bytes
-            advance(len(batch.tokens))
+def score(
+    model: HydraLM,
+    samples: ValidationSamples | HeldOutSamples,
+    rows: int | None = None,
+    world: World | None = None,
+) -> Scores:
+    """The loss on packed rows of the training length, taking `rows` at once on each rank."""
+    rows = rows or max(1, TOKENS_AT_ONCE[model.device.type] // samples.seq_len)
+    world = world or World(model.device)
+    total = torch.zeros((), dtype=torch.float64, device=model.device)
+    tokens = target_bytes = 0
+    for first in range(0, len(samples), rows * world.size):
+        batch = _padded_batch(samples, world.share(range(first, first + rows * world.size)))
+        with forward_only() if model.training else torch.no_grad():
+            total += model.loss(*(part.to(model.device) for part in batch[:3]))[0].detach()
+        tokens += int((batch.targets != IGNORE_INDEX).sum())
+        target_bytes += batch.target_bytes
+    sums = world.sum_(torch.cat([total[None], total.new_tensor([tokens, target_bytes])]))
+    nats, tokens, target_bytes = sums[0].item(), int(sums[1]), int(sums[2])
     perplexity = torch.tensor(nats / tokens, dtype=torch.float64).exp().item()  # overflows to inf
     return Scores(
         tokens, nats / tokens, perplexity, nats / math.log(2) / target_bytes if target_bytes else None
     )
 
 
+def _padded_batch(samples: ValidationSamples | HeldOutSamples, rows: range) -> Batch:
+    """Rows past the end are left unscored, so that every rank runs as many batches, all of one shape."""
+    real = range(rows.start, min(rows.stop, len(samples)))
+    batch = samples.batch(real or range(1))
+
+    def padded(tensor: Tensor, value: int) -> Tensor:
+        return F.pad(tensor[: len(real)], (0, 0, 0, len(rows) - len(real)), value=value)
+
+    tensors = padded(batch.tokens, 0), padded(batch.targets, IGNORE_INDEX), padded(batch.doc_ids, 0)
+    return Batch(*tensors, batch.target_bytes if real else 0)
+
+
 def loss_by_position(model: HydraLM, samples: ValidationSamples, eod: int) -> list[Span]:
     """Each document is read from its start in one row, however far that goes past the training length."""
     reach = REACH * samples.seq_len
-    rows = max(1, TOKENS_PER_PASS[model.device.type] // next(pieces(reach)).stop)
+    rows = max(1, TOKENS_AT_ONCE[model.device.type] // next(chunks(reach)).stop)
     nats, counts = torch.zeros(2, reach, dtype=torch.float64)
     documents = _documents(samples, eod, reach)
     while pool := sorted(itertools.islice(documents, SORTED_TOGETHER), key=len):
@@ -93,16 +117,16 @@ def _documents(samples: ValidationSamples, eod: int, reach: int) -> Iterator[Ten
 
 
 @torch.no_grad()
-def _token_losses(model: HydraLM, tokens: Tensor, targets: Tensor, doc_ids: Tensor | None = None) -> Tensor:
-    """float64 [batch, seq], 0 where there is no target. The decoding state joins the passes."""
+def _token_losses(model: HydraLM, tokens: Tensor, targets: Tensor) -> Tensor:
+    """float64 [batch, seq], 0 where there is no target. The decoding state joins the chunks."""
     rows, length = tokens.shape
-    doc_ids = torch.zeros_like(tokens, dtype=torch.int32) if doc_ids is None else doc_ids
-    starts = set((doc_ids.diff().any(0).nonzero().flatten() + 1).tolist())
-    state, losses = model.new_state(rows, length), []
-    for piece in pieces(length, avoiding=starts):
-        inputs, wanted, docs = (
-            part[:, piece].contiguous().to(model.device) for part in (tokens, targets, doc_ids)
-        )
-        logits = model(inputs, docs, state).flatten(0, 1).float()
+    try:
+        state, spans = model.new_state(rows, length), list(chunks(length))
+    except CannotDecode:
+        state, spans = None, [slice(None)]
+    losses = []
+    for span in spans:
+        inputs, wanted = (part[:, span].contiguous().to(model.device) for part in (tokens, targets))
+        logits = model(inputs, None, state).flatten(0, 1).float()
         losses.append(F.cross_entropy(logits, wanted.flatten(), reduction="none").view(rows, -1))
     return torch.cat(losses, dim=1).double()

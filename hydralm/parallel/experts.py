@@ -1,8 +1,8 @@
 """An expert bank spread over ranks.
 
 A rank *owns* a few whole experts: their masters, gradients and optimizer state. It *runs* the experts
-of its `expert_shard` peers too, from their packed bytes, which it gathers once an optimizer step.
-FSDP would gather the fp32 masters instead, on every pass.
+of its `expert_shard` peers too, from their packed bytes, which it gathers once per optimizer step.
+FSDP would gather the fp32 masters instead, for every micro-batch.
 """
 
 from typing import NamedTuple
@@ -48,7 +48,7 @@ class ShardedBank(ExpertBank):
             setattr(self, name, shared if self.frozen else nn.Parameter(shared))
         vars(self)["_owned"] = owned  # not a child: the DTensors above already hold its memory
         self._groups, self._dtype, self._share = groups, dtype, share
-        self._exchanges_tokens = groups.dispatch.size() > 1
+        self.waits_for_host = groups.dispatch.size() > 1  # to learn the sizes of the all-to-all
         self._sinks = [self._gradient_sink(name) for name in PROJECTIONS]
         self._running: list[ExpertWeights] = []
         self.repack()
@@ -67,7 +67,7 @@ class ShardedBank(ExpertBank):
         ]
 
     def forward(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
-        if not self._exchanges_tokens:
+        if not self.waits_for_host:
             return self._run(x, expert_ids, gates)
         return self._dispatch(x, expert_ids, gates)
 
@@ -76,7 +76,7 @@ class ShardedBank(ExpertBank):
         return self._owned.quantisation_error()
 
     def reduce_over_replicas(self) -> None:
-        """Once a step, after the last micro-batch."""
+        """Once per step, after the last micro-batch."""
         if self._groups.owners.size(0) > 1:
             for master in self.parameters():
                 dist.all_reduce(local(master.grad), group=self._groups.owners.get_group(0))  # type: ignore[arg-type]

@@ -28,12 +28,18 @@ def plan_layout(config: RunConfig, ranks: int) -> Layout:
     for key, value, size in (("parallel.ep", ep, ep), ("parallel.shard", named, shard)):
         fix = f"must divide the number of ranks, {ranks}, which torchrun --nproc-per-node sets"
         require(ranks % size == 0, key, value, fix)
-    experts = config.model.moe.experts
-    require(ep == 1 or "E" in config.model.pattern, "parallel.ep", ep, "needs an E in model.pattern")
-    require(experts % ep == 0, "parallel.ep", ep, f"must divide model.moe.experts={experts}")
+    counts = {f"{key}.experts": each.experts for key, each in config.model.expert_settings().items()}
+    require(ep == 1 or bool(counts), "parallel.ep", ep, "needs experts, such as an E, in model.pattern")
+    for key, count in counts.items():
+        require(count % ep == 0, "parallel.ep", ep, f"must divide {key}={count}")
     if ranks > 1:
         fix = "cannot hold the communication between layers; use compile=regional"
         require(config.compile.mode != "full", "compile", "full", fix)
         require(not config.train.take_turns, "train.take_turns", True, "is for runs of one rank")
     # Masters are split as far as whole experts allow, and replicated beyond that.
-    return Layout(ranks, shard, ep, math.gcd(max(1, shard // ep), experts // ep, ranks // ep))
+    return Layout(
+        ranks,
+        shard,
+        ep,
+        math.gcd(max(1, shard // ep), *(count // ep for count in counts.values()), ranks // ep),
+    )

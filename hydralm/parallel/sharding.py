@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
-from hydralm.model.mixers.moe import MoE
+from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.stack import HydraLM
+from hydralm.model.sublayer import mixer_of
 from hydralm.parallel.experts import ExpertGroups, ShardedBank
 from hydralm.parallel.layout import Layout
 from hydralm.parallel.world import World
@@ -56,12 +57,14 @@ def _sharder(model: HydraLM, world: World, layout: Layout) -> Callable[[nn.Modul
     # It warns of writing in place to the streams, which nothing does.
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
 
+    masters: set[nn.Parameter] = set()
+
+    def spread(bank: ExpertBank) -> ExpertBank:
+        return ShardedBank(bank, groups, model.dtype)
+
     def shard(unit: nn.Module) -> None:
-        masters: set[nn.Parameter] = set()
-        for moe in (module for module in unit.modules() if isinstance(module, MoE)):
-            if not isinstance(moe.experts, ShardedBank):
-                moe.experts = ShardedBank(moe.experts, groups, model.dtype)
-            masters.update(moe.experts.parameters())
+        mixers = [mixer_of(unit)] if unit in model.layers else []
+        masters.update(master for mixer in mixers for master in mixer.shard(spread))
         sharded = fully_shard(
             unit,
             mesh=dense["shard"] if layout.shard == layout.ranks else dense,
@@ -77,7 +80,7 @@ def _sharder(model: HydraLM, world: World, layout: Layout) -> Callable[[nn.Modul
 
 @contextmanager
 def micro_batch_of(model: HydraLM, last: bool) -> Iterator[None]:
-    """Around each pass. Shards are reduced every time, but replicas only after the step's last pass."""
+    """Around each micro-batch. Shards are reduced every time, but replicas only after the step's last."""
     if isinstance(model, FSDPModule):
         model.set_requires_all_reduce(last)
     yield

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -21,9 +22,11 @@ def shard_count(tensor: Tensor) -> int:
 
 
 def sharded_like(whole: Tensor, shard: Tensor) -> Tensor:
-    """`shard` as this rank's part of a tensor that is laid out as `whole` is."""
+    """`shard` as this rank's part of a tensor that is laid out as `whole` is, but for its last axis."""
     if not isinstance(whole, DTensor):
         return shard
+    shape = whole.shape if whole.dim() < 2 else (*whole.shape[:-1], shard.shape[-1])
+    like = torch.empty(shape, device="meta")
     return DTensor.from_local(
-        shard, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
+        shard, whole.device_mesh, whole.placements, shape=like.shape, stride=like.stride()
     )

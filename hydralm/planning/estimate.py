@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from hydralm.common.cards import CARDS, Card
-from hydralm.config.defaults import fill_defaults
-from hydralm.config.schema import RunConfig
+from hydralm.config.defaults import Plan, with_defaults
+from hydralm.config.schema import RunConfig, with_changes
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.parallel.layout import plan_layout
 from hydralm.planning.fitting import GIB
@@ -19,11 +19,14 @@ def estimate(config: RunConfig, gpu: str, ranks: int, link_gb_per_s: float | Non
     """Fills in `config`'s defaults as training on that GPU would. Memory and traffic are one rank's bytes."""
     card = CARDS[gpu]._replace(link_gb_per_s=link_gb_per_s or CARDS[gpu].link_gb_per_s)
     train = config.train
-    train.memory_cap_gib = min(train.memory_cap_gib or card.memory_gib, card.memory_gib)
-    capacity = int(train.memory_cap_gib * GIB)
+    cap_gib = min(train.memory_cap_gib or card.memory_gib, card.memory_gib)
+    capacity = int(cap_gib * GIB)
     automatic = train.micro_batch_size == "auto"
     layout = plan_layout(config, ranks)
-    plan = fill_defaults(config, torch.device("cuda"), ranks)
+    config = with_defaults(
+        with_changes(config, {"train.memory_cap_gib": cap_gib}), torch.device("cuda"), ranks
+    )
+    plan = Plan.of(config)
     planner = Planner(config, layout, config.kernels)
     choices = planner.model.kernel_choices(torch.device("meta"))
 

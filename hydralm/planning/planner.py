@@ -58,7 +58,7 @@ class Planner:
         with torch.device("meta"):
             self.model = model = HydraLM(config.model, kernels, dtype)
         self.weights = Weights.of(model, dtype)
-        self.regions: dict[str, list[nn.Module]] = {"embedding": [model.embedding], **find_regions(model)}
+        self.regions: dict[str, list[nn.Module]] = find_regions(model)
         names = {member: name for name, members in self.regions.items() for member in members}
         self.order = [names[unit] for unit in (model.embedding, *model.layers, model.head)]
         rows, compiled = scalable_rows(model, self.seq_len), config.compile.mode != "none"

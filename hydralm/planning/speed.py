@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from hydralm.common.cards import Card
 from hydralm.kernels.description import Work
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.linear import Linear

@@ -13,9 +13,8 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._inductor.decomposition import select_decomp_table
 
 from hydralm.model.expert_bank import PROJECTIONS, ExpertBank
-from hydralm.model.megatron import run_layer
 from hydralm.model.stack import HydraLM
-from hydralm.model.streams import expand_streams
+from hydralm.model.sublayer import Context, run_sublayer
 from hydralm.planning.graphs import Kernel, Scale, Schedule, inputs_of, outputs_of, schedule
 
 
@@ -73,7 +72,6 @@ def trace(
     This is torch.compile's own front half, so the graphs save what the compiled ones would. It goes around
     Dynamo and Inductor, whose caches and counters belong to the run that may follow.
     """
-    compiled = compiled and member is not model.embedding
     captured: list[Any] = []
 
     def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
@@ -89,11 +87,15 @@ def trace(
                 return torch.func.functional_call(member, weights, arguments, options)
 
         if member is model.embedding:
-            return expand_streams(call(hidden).to(model.dtype), model.config.streams)
+            return call(hidden, integers).streams
         if member is model.head:
-            return call(hidden, integers)
-        output = run_layer(call, hidden, integers)
-        return output.streams, output.update, output.maps, output.routing or ()
+            return call(
+                hidden, integers, torch.empty_like(model.embedding.weight) if member.weight is None else None
+            )
+        output = run_sublayer(
+            call, hidden, Context(doc_ids=integers, tokens=integers, embedding=hidden[:, :, 0])
+        )
+        return output.streams, output.update, output.maps, output.stats or ()
 
     empty = functools.partial(torch.empty, rows, seq_len, device="meta")
     if member is model.embedding:

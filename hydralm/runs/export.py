@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-import hydralm
 from hydralm.common.errors import UserError
 from hydralm.common.files import checksum, require_known_format, sync, to_json
-from hydralm.config.overrides import to_run_config
+from hydralm.common.settings import parse_settings
+from hydralm.common.version import __version__
 from hydralm.data import Tokenizer
 from hydralm.model.config import ModelConfig
 
@@ -53,7 +53,7 @@ def read_export(path: Path) -> Export:
     try:
         saved = json.loads(file.read_bytes())
         require_known_format(file, saved["format_version"], FORMAT_VERSION)
-        config = to_run_config({"model": saved["model"]}).model
+        config = parse_settings(ModelConfig, saved["model"], "model.")
         seq_len, expected = int(saved["seq_len"]), saved["sha256"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged, or is not from a hydralm export: {error!r}.") from None
@@ -82,7 +82,7 @@ def write_export(
         save_file(stored, draft / WEIGHTS_FILE, {"format": "pt"})
         saved = {
             "format_version": FORMAT_VERSION,
-            "version": hydralm.__version__,
+            "version": __version__,
             "seq_len": seq_len,
             "sha256": checksum(draft / WEIGHTS_FILE),
             "model": asdict(config),

@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import json
+import re
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
@@ -14,11 +15,10 @@ from typing import Any
 
 import torch
 import yaml
-from omegaconf import OmegaConf
 
-import hydralm
 from hydralm.common.errors import UserError
 from hydralm.common.files import require_known_format, to_json, write_atomically
+from hydralm.common.version import __version__
 from hydralm.config.overrides import to_run_config
 from hydralm.config.schema import RunConfig
 
@@ -37,7 +37,7 @@ class RunFolder:
     @classmethod
     def fresh(cls, name: str) -> "RunFolder":
         """Claim a new folder under runs/, even when several launches share one second."""
-        stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+        stem = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]", "_", name)  # the name may be a stored one
         for attempt in itertools.count(1):
             folder = cls(Path("runs") / (stem if attempt == 1 else f"{stem}-{attempt}"))
             try:
@@ -93,11 +93,11 @@ class RunFolder:
 
     def write(self, config: RunConfig, record: Mapping[str, Any]) -> None:
         """Store the resolved config, and in run.json what else a later launch must know."""
-        versions = {"version": hydralm.__version__, "commit": _commit(), "torch": str(torch.__version__)}
+        versions = {"version": __version__, "commit": _commit(), "torch": str(torch.__version__)}
         write_atomically(
             self._record, to_json({**record, "format_version": FORMAT_VERSION, **versions}, indent=2)
         )
-        write_atomically(self._config, OmegaConf.to_yaml(asdict(config)))
+        write_atomically(self._config, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
 
     def read_record(self) -> dict[str, Any]:
         try:
@@ -112,8 +112,8 @@ class RunFolder:
     def read_config(self) -> RunConfig:
         self.read_record()
         try:
-            return to_run_config(OmegaConf.load(self._config))  # type: ignore[arg-type]
-        except (OSError, ValueError, yaml.YAMLError) as error:
+            return to_run_config(dict(yaml.safe_load(self._config.read_bytes())))
+        except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
             raise UserError(f"{self._config} cannot be read: {error}") from None
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
@@ -132,7 +132,7 @@ class RunFolder:
 
 def _commit() -> str | None:
     """The commit of a checkout or of an install from a git URL. A plain wheel has none."""
-    root = Path(hydralm.__file__).parents[1]
+    root = Path(__file__).parents[2]
     try:
         if (root / ".git").exists():
             describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

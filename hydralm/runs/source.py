@@ -1,17 +1,20 @@
 """A trained model on disk, as `init_from` and loading see it."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from hydralm.common.errors import UserError
-from hydralm.config.overrides import flatten, nest, to_run_config
-from hydralm.config.schema import RunConfig
+from hydralm.config.overrides import flatten, is_overridden
+from hydralm.config.schema import RunConfig, with_changes
 from hydralm.data import Tokenizer
 from hydralm.model.config import ModelConfig
+from hydralm.model.mixers.moe import MoEConfig
+from hydralm.model.registry import load_plugins
 from hydralm.runs.checkpoint import latest_checkpoint
 from hydralm.runs.export import is_export, read_export
 from hydralm.runs.folder import RunFolder
@@ -19,17 +22,9 @@ from hydralm.runs.folder import RunFolder
 MODEL_PREFIX = "model."
 
 # Model settings that say how to train or store the weights, and not what the weights mean.
-ADJUSTABLE = (
-    "model.name",
-    "model.streams.recompute",
-    "model.m2rnn.clip",
-    "model.m2rnn.clip_rule",
-    "model.moe.weights",
-    "model.moe.scale_rule",
-    "model.moe.quantise_from_step",
-    "model.moe.balance",
-    "model.moe.bias_rate",
-    "model.moe.aux_weight",
+ADJUSTABLE = re.compile(
+    r"model\.(name|streams\.recompute|init\..*|(m2rnn|moe|mixers\..)\."
+    r"(clip|clip_rule|weights|scale_rule|quantise_from_step|balance|bias_rate|aux_weight))"
 )
 
 
@@ -50,11 +45,13 @@ class Source:
 
 def open_source(path: str | Path) -> Source:
     """An export, or a run at its newest sound checkpoint."""
+    load_plugins()
     folder = RunFolder(path)
     if folder.started:
         return _open_run(folder)
     if is_export(folder.path):
         export = read_export(folder.path)
+        export.config.check()
         tokenizer = Tokenizer.load(export.path)
         return Source(export.path, export.config, tokenizer, export.seq_len, export.read_weights)
     if not folder.path.exists():
@@ -69,11 +66,14 @@ def _open_run(folder: RunFolder) -> Source:
     checkpoint = latest_checkpoint(folder.checkpoints)
     if checkpoint is None:
         raise UserError(f"{folder.path} has no checkpoint yet.")
-    model = config.model
-    # The weights come as they were last used: quantised if the run got that far, and if not, not.
-    if checkpoint.step < model.moe.quantise_from_step and model.moe.weights == "mxfp4":
-        model.moe.weights = "bf16"
-    model.moe.quantise_from_step = 0
+    config.model.check()
+
+    def as_last_used(experts: MoEConfig) -> dict[str, Any]:
+        """Quantised if the run got that far, and if not, not."""
+        waiting = checkpoint.step < experts.quantise_from_step and experts.weights == "mxfp4"
+        return {"quantise_from_step": 0, "weights": "bf16" if waiting else experts.weights}
+
+    model = config.model.with_experts(as_last_used)
     assert config.train.seq_len is not None
     tokenizer = Tokenizer.load(folder.path)
 
@@ -84,19 +84,22 @@ def _open_run(folder: RunFolder) -> Source:
 
 
 def adopt_architecture(config: RunConfig, source: ModelConfig, overridden: Collection[str]) -> RunConfig:
-    """`config` with the source's model. Of the keys that the user overridden, only adjustable ones may differ."""
-    asked, adopted = flatten(config.model, "model."), flatten(source, "model.")
-    conflicts = []
+    """`config` with the source's model. Of the overridden keys, only adjustable ones may differ from it."""
+    asked, stored = flatten(config.model, "model."), flatten(source, "model.")
+    # A preset is known by its name, since its values may improve. It does not choose how to train.
+    other_preset = "model" in overridden and config.model.name != source.name
+    changes, conflicts = {}, []
     for key, value in asked.items():
-        # A preset is a claim about the architecture, but does not choose how to train it.
-        by_preset = "model" in overridden and key not in (*ADJUSTABLE, "model.vocab_size")
-        if key in overridden and key in ADJUSTABLE:
-            adopted[key] = value
-        elif (key in overridden or by_preset) and value != adopted[key]:
-            conflicts.append(f"\n  {key} is {adopted[key]} there, not {value}")
+        if ADJUSTABLE.fullmatch(key):
+            if is_overridden(key, overridden):
+                changes[key] = value
+        elif value != stored.get(key) and (
+            is_overridden(key, overridden) or (other_preset and key != "model.vocab_size")
+        ):
+            conflicts.append(f"\n  {key} is {stored.get(key)} there, not {value}")
     if conflicts:
         raise UserError(
             f"init_from={config.init_from} brings its own architecture:{''.join(conflicts)}\n"
             "Leave those overrides out."
         )
-    return replace(config, model=to_run_config(nest(adopted)).model)
+    return with_changes(replace(config, model=source), changes)

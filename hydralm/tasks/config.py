@@ -7,7 +7,7 @@ from hydralm.common.settings import require, require_choice, require_positive
 MAX_ITEMS = 6  # 720 permutations; the table of their products grows with the square
 
 
-@dataclass
+@dataclass(frozen=True)
 class TaskConfig:
     name: str | None = None  # state_tracking or recall; None trains on `data`
     items: int = 3  # state tracking composes permutations of this many; 2 is parity

@@ -1,60 +1,51 @@
-"""Forward and backward passes over micro-batches."""
+"""Gradient accumulation: the forward and backward pass of each micro-batch of a step."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hydralm.data import IGNORE_INDEX, Batch
-from hydralm.model.router import Router
+from hydralm.common.cuda_graphs import CUDAGraphRunner, Values
+from hydralm.data import IGNORE_INDEX
+from hydralm.model.mixer import Mixer
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.sharding import micro_batch_of
 from hydralm.parallel.world import World
-from hydralm.training.replayer import Replayer, Values
-
-
-class MicroBatch(NamedTuple):
-    tokens: Tensor
-    targets: Tensor
-    doc_ids: Tensor
-
-
-def micro_batches(batch: Batch, size: int, device: torch.device) -> list[MicroBatch]:
-    """The last one is smaller if `size` does not divide the batch."""
-    tensors = (batch.tokens, batch.targets, batch.doc_ids)
-    if device.type == "cuda":
-        tensors = tuple(t.pin_memory().to(device, non_blocking=True) for t in tensors)  # type: ignore[assignment]
-    return [MicroBatch(*parts) for parts in zip(*(tensor.split(size) for tensor in tensors), strict=True)]
+from hydralm.training.batches import MicroBatch
 
 
 class GradientAccumulator:
     """Adds up the gradient of the summed loss, and the step's totals over all ranks."""
 
-    def __init__(self, model: HydraLM, world: World, replayer: Replayer) -> None:
+    def __init__(self, model: HydraLM, world: World, graphs: CUDAGraphRunner) -> None:
         self.model = model
         self._world = world
-        self._replayer = replayer
-        routers, experts = len(model.modules_of(Router)), model.config.moe.experts
-        self._totals = torch.zeros(4 + routers * experts, device=world.device)
-        self.loss, self.tokens, self.aux_loss, self.entropy = self._totals[:4]
-        self.load = self._totals[4:].view(routers, experts)
+        self._graphs = graphs
+        blanks = {mixer: stats for mixer in model.mixers if (stats := mixer.new_stats()) is not None}
+        sizes = [field.numel() for stats in blanks.values() for field in stats]
+        # Views of one tensor, so that one all-reduce sums them all.
+        self._totals = torch.zeros(2 + sum(sizes), device=world.device)
+        self.loss, self.tokens = self._totals[:2]
+        views = iter(self._totals[2:].split(sizes))
+        self.stats: dict[Mixer, Any] = {
+            mixer: type(stats)(*(next(views).view(field.shape) for field in stats))
+            for mixer, stats in blanks.items()
+        }
 
     def run(self, parts: list[MicroBatch]) -> None:
         self._totals.zero_()
         for part in parts:
             with micro_batch_of(self.model, last=part is parts[-1]):
-                self._replayer.run(self._pass, *part)
+                self._graphs.run(self._forward_and_backward, *part)
         self._world.sum_(self._totals)
 
-    def _pass(self, tokens: Tensor, targets: Tensor, doc_ids: Tensor) -> Values:
-        loss, routing = self.model.loss(tokens, targets, doc_ids)
-        self.loss += loss.detach()
-        self.tokens += (targets != IGNORE_INDEX).sum()
-        if routing:
-            aux_loss, load, entropy = (torch.stack(values) for values in zip(*routing, strict=True))
-            loss = loss + aux_loss.sum()
-            self.aux_loss += aux_loss.detach().sum()
-            self.load += load.detach()
-            self.entropy += entropy.detach().mean()
-        loss.backward()
+    def _forward_and_backward(self, tokens: Tensor, targets: Tensor, doc_ids: Tensor) -> Values:
+        loss, all_stats = self.model.loss(tokens, targets, doc_ids)
+        counts = [loss, (targets != IGNORE_INDEX).sum(), *(field for stats in all_stats for field in stats)]
+        self._totals += torch.cat([count.detach().flatten().float() for count in counts])
+        with_aux_losses(loss, all_stats).backward()
         return {}
+
+
+def with_aux_losses(loss: Tensor, all_stats: list[Any]) -> Tensor:
+    return sum((stats.aux_loss for stats in all_stats if hasattr(stats, "aux_loss")), loss)

@@ -18,14 +18,14 @@ PATIENCE_SECONDS = 0.5
 
 @contextmanager
 def device_lock(device: torch.device, stop: StopRequest) -> Iterator[None]:
-    """Wait until no other run has its turn there, or for a signal. A run that is killed loses its turn."""
+    """Wait until no other run holds the device's lock, or for a signal. A run that is killed releases it."""
     lock = FileLock(lock_file(device), timeout=PATIENCE_SECONDS)
     announced = False
     while not lock.is_locked and stop.signal is None:
         with suppress(Timeout):
             lock.acquire()
         if not (lock.is_locked or announced):
-            console.print("Waiting for another run to finish its turn on this device.")
+            console.print("Waiting for another run to release this device.")
             announced = True
     try:
         yield

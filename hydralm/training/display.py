@@ -36,6 +36,7 @@ def show_start(setup: Setup, size: Size, choices: Mapping[str, Choice], world: W
         if epochs >= 0.995
         else f"{100 * epochs:.2g}% of the data"
     )
+    about = f"{setup.asked.train.seconds:g} s, at a guess " if setup.asked.train.seconds else ""
     decay = f"{config.optim.schedule} decay"
     _rows(
         model=f"{model.name}: {model.pattern}, width {model.width}, {streams} streams",
@@ -43,8 +44,8 @@ def show_start(setup: Setup, size: Size, choices: Mapping[str, Choice], world: W
         data=f"{corpus.describe()} Unigram entropy {corpus.unigram_entropy():.3f} nats.",
         device=f"{device_name(world.device)}, compile={config.compile.mode}",
         ranks=ranks if world.distributed else None,
-        batch=f"{plan.batch_size} × {plan.seq_len} tokens a step, {plan.micro_batch_size} sequences a pass",
-        length=f"{plan.steps:,} steps, {_count(tokens)} tokens, {passes}",
+        batch=f"{plan.batch_size} × {plan.seq_len} tokens, in micro-batches of {plan.micro_batch_size}",
+        length=f"{about}{plan.steps:,} steps, {_count(tokens)} tokens, {passes}",
         optim=f"{config.optim.name}, lr {plan.lr:g}, {plan.warmup_steps} warm-up steps, {decay}",
         run_dir=config.run_dir,
     )

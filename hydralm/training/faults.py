@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hydralm.common.errors import UserError
 from hydralm.config.schema import RunConfig
 from hydralm.data import Batch
 from hydralm.model.forward_only import forward_only
-from hydralm.model.megatron import run_layer
-from hydralm.model.registry import MIXERS
 from hydralm.model.stack import HydraLM
+from hydralm.model.sublayer import Context, SublayerOutput, run_sublayer
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World
-from hydralm.training.accumulation import micro_batches
+from hydralm.training.batches import micro_batches
 
 
 def first_fault(model: HydraLM, batch: Batch, micro_batch_size: int, world: World) -> str:
@@ -24,21 +23,29 @@ def first_fault(model: HydraLM, batch: Batch, micro_batch_size: int, world: Worl
     def finite(*tensors: Tensor) -> bool:
         return not world.any(not all(tensor.isfinite().all() for tensor in tensors))[0]
 
-    names = [
-        f"sublayer {i} ({letter}, {MIXERS[letter].name})" for i, letter in enumerate(model.config.pattern)
-    ]
+    specs = model.config.specs()
+    names = {
+        layer: f"sublayer {index} ({letter}, {specs[letter].type_name})"
+        for index, (letter, layer) in enumerate(zip(model.config.pattern, model.layers, strict=True))
+    }
+    faults = []
+
+    def watch(layer: nn.Module, streams: Tensor, context: Context, state: None) -> SublayerOutput:
+        if layer is model.layers[0] and not finite(streams):
+            faults.append("the embedding's output")
+        output = run_sublayer(layer, streams, context)
+        if not finite(output.streams):
+            faults.append(f"the output of {names[layer]}")
+        return output
+
     for part in micro_batches(batch, micro_batch_size, model.device):
         with forward_only():
-            streams = model.first_streams(part.tokens)
-            if not finite(streams):
-                return "the embedding's output"
-            for name, layer in zip(names, model.layers, strict=True):
-                streams = run_layer(layer, streams, part.doc_ids).streams
-                if not finite(streams):
-                    return f"the output of {name}"
-            if not finite(model.head(streams, part.targets)):
-                return "the head's loss"
-    backward_order = [("the head", model.head), *reversed(list(zip(names, model.layers, strict=True)))]
+            trunk = model.trunk(part.tokens, part.doc_ids, run=watch)
+            if not finite(model.head(trunk.streams, part.targets, trunk.table)):
+                faults.append("the head's loss")
+        if faults:
+            return faults[0]
+    backward_order = [("the head", model.head), *((names[layer], layer) for layer in reversed(model.layers))]
     for name, module in [*backward_order, ("the embedding", model.embedding)]:
         if not finite(*(local(p.grad).norm() for p in module.parameters() if p.grad is not None)):
             return f"the gradient of {name}"
@@ -63,9 +70,9 @@ def _remedies(config: RunConfig) -> str:
         remedies.append(
             f"train.micro_batch_size={train.micro_batch_size // 2} or auto, which gives the same result"
         )
-    regions = [MIXERS[letter].name for letter in dict.fromkeys(model.pattern)]
+    regions = [spec.region for spec in model.specs().values()]
     if not set(regions) <= set(train.recompute):
-        remedies.append(f"'train.recompute=[{','.join(regions)}]', which trades time for activations")
+        remedies.append(f"'train.recompute=[{','.join(regions)}]', for activation checkpointing")
     if model.streams.count > 1 and not model.streams.recompute:
         remedies.append("model.streams.recompute=true")
     remedies.append("a shorter train.seq_len, or a smaller model: `hydralm plan` shows what fits")

@@ -1,49 +1,56 @@
 """One run from start to finish: its folder, its model, its loggers and its summary."""
 
 import signal
-from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
+from hydralm.common.torch_internals import compiled_graphs
 from hydralm.config.defaults import pick_device
 from hydralm.config.schema import RunConfig
 from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.model.forward_only import forward_only
-from hydralm.model.regions import compiled_graphs
+from hydralm.model.mixer import CannotDecode
 from hydralm.model.stack import meta_model
 from hydralm.parallel.world import World, join_world
 from hydralm.runs.checkpoint import Checkpoint, CheckpointWriter, latest_checkpoint, list_checkpoints
 from hydralm.runs.folder import RunFolder
 from hydralm.training import display
-from hydralm.training.accumulation import micro_batches
+from hydralm.training.batches import micro_batches
+from hydralm.training.calibration import steps_that_fit, trial_steps
+from hydralm.training.device_lock import device_lock
 from hydralm.training.faults import explaining_out_of_memory
-from hydralm.training.loop import run_steps
+from hydralm.training.loop import run_steps, validate
 from hydralm.training.metrics import MetricsLog, Throughput
 from hydralm.training.precompile import Precompiler
-from hydralm.training.setup import Setup, set_up
+from hydralm.training.setup import Request, Setup, set_up
 from hydralm.training.signals import StopRequest
 from hydralm.training.summary import results_of
 from hydralm.training.tracking import Tracker
 from hydralm.training.trainer import Trainer, build_trainer
-from hydralm.training.validation import validate
 
 
-def train(config: RunConfig, overridden: Collection[str] = ()) -> dict[str, Any]:
-    """Run or resume, and return the summary. `overridden` holds the keys that the user set."""
+def train(request: Request) -> dict[str, Any]:
+    """Run or resume, and return the summary."""
     with (
-        join_world(pick_device(config.device)) as world,
+        join_world(pick_device(request.config.device)) as world,
         ExitStack() as locks,
         closing(Precompiler(world)) as precompiler,
     ):
         # A folder that exists is locked first. A new one is made only once the run has passed its checks.
-        folder, checkpoint = world.from_leader(lambda: _reopen(config, locks))
-        setup = set_up(config, overridden, checkpoint, world, precompiler)
-        return _run(setup, world.from_leader(lambda: _begin(setup, folder, locks)), world, precompiler)
+        folder, checkpoint = world.from_leader(lambda: _reopen(request.config, locks))
+        setup = set_up(request, checkpoint, world, precompiler)
+        folder = world.from_leader(lambda: _begin(setup, folder, locks))
+        return _run(_placed(setup, folder), folder, world, precompiler)
+
+
+def _placed(setup: Setup, folder: RunFolder) -> Setup:
+    return replace(setup, config=replace(setup.config, run_dir=str(folder.path)))
 
 
 def _reopen(config: RunConfig, locks: ExitStack) -> tuple[RunFolder | None, Checkpoint | None]:
@@ -61,8 +68,7 @@ def _begin(setup: Setup, folder: RunFolder | None, locks: ExitStack) -> RunFolde
         named = setup.config.run_dir
         folder = RunFolder(named) if named else RunFolder.fresh(setup.config.model.name)
         locks.enter_context(folder.locked(must_be_new=True))
-    setup.config.run_dir = str(folder.path)
-    folder.write(setup.config, setup.record)
+    folder.write(_placed(setup, folder).config, setup.record)
     if setup.checkpoint is None:
         setup.corpus.tokenizer.save(folder.path)
     folder.summary.unlink(missing_ok=True)
@@ -89,10 +95,13 @@ def _run(setup: Setup, folder: RunFolder, world: World, precompiler: Precompiler
     graphs_before = compiled_graphs()
     summary: dict[str, Any] = {"status": "failed"}
     try:
-        with explaining_out_of_memory(config), StopRequest() as stop:
+        with explaining_out_of_memory(config), StopRequest() as stop, ExitStack() as locks:
             weights = setup.source.read_weights if setup.source else None
-            trainer = build_trainer(model, config, setup.plan, setup.layout, world, weights)
+            trainer = build_trainer(model, config, setup.layout, world, weights)
             _get_ready(trainer, setup, precompiler)
+            if setup.asked.train.seconds or config.train.take_turns:
+                setup = _time_alone(trainer, setup, locks, stop)
+                world.from_leader(lambda: folder.write(setup.config, setup.record))
             _train(trainer, setup, folder, tracker, stop)
         stopped = {"status": "interrupted", "signal": stop.signal or signal.SIGTERM}
         summary |= stopped if trainer.steps_done < setup.plan.steps else {"status": "finished"}
@@ -113,6 +122,8 @@ def _run(setup: Setup, folder: RunFolder, world: World, precompiler: Precompiler
     if config.eval.sample and setup.corpus.tokenizer.has_text and not (world.distributed or stop.signal):
         try:
             display.show_sample(closing_sample(model, setup.corpus.tokenizer))
+        except CannotDecode as error:
+            console.print(f"There is no sample. {error}")
         except torch.OutOfMemoryError:
             console.print("There is no GPU memory left for a sample. `hydralm generate` will give one.")
     newest = next((checkpoint.path for checkpoint in list_checkpoints(folder.checkpoints)), None)
@@ -135,10 +146,25 @@ def _get_ready(trainer: Trainer, setup: Setup, precompiler: Precompiler) -> None
         precompiler.wait()
 
 
+def _time_alone(trainer: Trainer, setup: Setup, locks: ExitStack, stop: StopRequest) -> Setup:
+    """Finish compiling in a trial step, take the device lock, and fix the length for `train.seconds`."""
+    with trial_steps(trainer, setup.train_samples) as run:
+        run(1)
+        if setup.config.train.take_turns:
+            locks.enter_context(device_lock(trainer.world.device, stop))
+        if (seconds := setup.asked.train.seconds) is None:
+            return setup
+        steps = steps_that_fit(seconds, run)
+    console.print(f"{steps:,} steps fit in {seconds:g} s.")
+    setup = setup.with_steps(steps, trainer.world)
+    trainer.config, trainer.plan = setup.config, setup.plan
+    return setup
+
+
 def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest) -> None:
     config, plan, world = setup.config, setup.plan, trainer.world
     if setup.source is not None:
-        scores = validate(trainer.model, setup.validation_samples, plan.micro_batch_size, world)
+        scores = validate(trainer, setup)
         display.show_validation(0, scores)
         tracker.log({"step": 0, "tokens": 0, **scores})
         world.from_leader(

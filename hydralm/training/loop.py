@@ -1,18 +1,16 @@
 """The training loop."""
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import NoReturn
 
 from hydralm.common.console import console, track
 from hydralm.common.errors import UserError
-from hydralm.data import Batch, TrainSamples
-from hydralm.parallel.world import World
+from hydralm.data import Batch
+from hydralm.inference.scoring import score
 from hydralm.runs.checkpoint import CheckpointWriter
-from hydralm.tasks import TaskSamples
-from hydralm.training.device_lock import device_lock
+from hydralm.tasks import HeldOutSamples
+from hydralm.tasks.accuracy import accuracies
+from hydralm.training.batches import prefetched
 from hydralm.training.display import show_validation, step_status
 from hydralm.training.faults import first_fault
 from hydralm.training.metrics import MetricsLog, Record
@@ -20,7 +18,6 @@ from hydralm.training.profiling import Profiler
 from hydralm.training.setup import Setup
 from hydralm.training.signals import StopRequest
 from hydralm.training.trainer import Trainer
-from hydralm.training.validation import validate
 
 
 def run_steps(
@@ -33,7 +30,6 @@ def run_steps(
     with (
         track("training", plan.steps, trainer.steps_done) as advance,
         Profiler(setup, trainer) as profiler,
-        ExitStack() as turn,
     ):
         log.listeners += [skips, lambda record: advance(1, step_status(record, plan.steps))]
         clock.restart()
@@ -44,7 +40,7 @@ def run_steps(
                 values |= trainer.health(batch)
                 clock.lap("time/health")
             if due(step, plan.eval_every) or last:
-                scores = validate(trainer.model, setup.validation_samples, plan.micro_batch_size, world)
+                scores = validate(trainer, setup)
                 show_validation(step, scores)
                 values |= scores
                 clock.lap("time/validation")
@@ -65,28 +61,21 @@ def run_steps(
             profiler.after_step(batch)
             if stopping:
                 return
-            if config.train.take_turns and step == steps.start and not last:  # compiling is over
-                turn.enter_context(device_lock(world.device, stop))
-                clock.lap("time/waiting")
+
+
+def validate(trainer: Trainer, setup: Setup) -> dict[str, float]:
+    """`val_bits_per_byte` is NaN if the tokenizer cannot say how many bytes its tokens stand for."""
+    model, samples, rows = trainer.model, setup.validation_samples, trainer.plan.micro_batch_size
+    scores = score(model, samples, rows, trainer.world)
+    bits_per_byte = math.nan if scores.bits_per_byte is None else scores.bits_per_byte
+    values = {"val_loss": scores.loss, "val_bits_per_byte": bits_per_byte}
+    if isinstance(samples, HeldOutSamples):
+        values |= accuracies(model, samples, rows, model.device)
+    return values
 
 
 def due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def prefetched(
-    samples: TrainSamples | TaskSamples, steps: range, batch_size: int, world: World
-) -> Iterator[tuple[int, Batch]]:
-    """Each step with this rank's share of its batch, which a thread makes during the step before."""
-
-    def batch_of(step: int) -> Batch:
-        return samples.batch(world.share(range((step - 1) * batch_size, step * batch_size)))
-
-    with ThreadPoolExecutor(1, thread_name_prefix="data") as thread:
-        upcoming = thread.submit(batch_of, steps.start)
-        for step in steps:
-            current, upcoming = upcoming, thread.submit(batch_of, step + 1)
-            yield step, current.result()
 
 
 class SkipCounter:

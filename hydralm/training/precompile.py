@@ -1,6 +1,6 @@
 """Fills the compilers' disk caches from several processes while the run prepares its data.
 
-A first pass would compile each region, and each of our kernels, one after another. Here a worker for
+The first step would compile each region, and each of our kernels, one after another. Here a worker for
 each region runs a model of that one layer, and the run then finds the results in the caches. It
 needs nothing else from the workers: whatever they have not compiled, it compiles itself.
 """
@@ -21,16 +21,18 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import hydralm
 from hydralm.common.console import console
+from hydralm.common.torch_internals import compiler_cache_folder
 from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
 from hydralm.model.config import KernelConfig, ModelConfig
 from hydralm.model.regions import compile_model, kernel_source_digest
+from hydralm.model.registry import load_plugins
 from hydralm.model.stack import meta_model
 from hydralm.parallel.world import World
+from hydralm.training.accumulation import with_aux_losses
 
 CORES_PER_WORKER = 2
 GPU_BYTES_PER_WORKER = 4 * 2**30
@@ -45,6 +47,7 @@ class Job(NamedTuple):
     kernels: KernelConfig
     mode: str
     shape: tuple[int, int]
+    plugins: list[str]
 
 
 class Precompiler:
@@ -56,7 +59,7 @@ class Precompiler:
     def running(self) -> bool:
         return bool(self._workers)
 
-    def start(self, config: RunConfig, plan: Plan) -> None:
+    def start(self, config: RunConfig) -> None:
         device = self._world.device
         if device.type != "cuda" or self._world.distributed:
             return
@@ -64,7 +67,7 @@ class Precompiler:
         room = (
             int(min(len(os.sched_getaffinity(0)) // CORES_PER_WORKER, free_bytes // GPU_BYTES_PER_WORKER)) - 1
         )
-        for job in jobs_for(config, plan)[: max(room, 0)]:
+        for job in jobs_for(config)[: max(room, 0)]:
             if _claim(job, device):
                 self._workers.append(_spawn(job))
 
@@ -87,18 +90,17 @@ class Precompiler:
         self._workers = []
 
 
-def jobs_for(config: RunConfig, plan: Plan) -> list[Job]:
+def jobs_for(config: RunConfig) -> list[Job]:
     """First one without Inductor, which reaches all our kernels soonest. Then one for each region."""
     letters = "".join(dict.fromkeys(config.model.pattern))
-    work = [(letters.replace("*", "") or "*", "none")]
-    # Attention is compiled in every mode. The run itself is busy with the first letters meanwhile.
-    work += (
-        [(letter, "regional") for letter in reversed(letters)] if config.compile.mode == "regional" else []
-    )
-    work += [("*", "none")] if config.compile.mode == "none" and "*" in letters != "*" else []
+    work = [(letters, "none")]
+    if config.compile.mode == "regional":  # the run itself is busy with the first letters meanwhile
+        work += [(letter, "regional") for letter in reversed(letters)]
+    plan = Plan.of(config)
     shape = (plan.micro_batch_size, plan.seq_len)
     return [
-        Job(replace(config.model, pattern=pattern), config.kernels, mode, shape) for pattern, mode in work
+        Job(replace(config.model, pattern=pattern), config.kernels, mode, shape, config.plugins)
+        for pattern, mode in work
     ]
 
 
@@ -107,7 +109,7 @@ def _claim(job: Job, device: torch.device) -> bool:
     versions = (kernel_source_digest(), torch.__version__, os.environ.get("TRITON_CACHE_DIR"))
     name = hashlib.sha256(repr((job, versions, torch.cuda.get_device_name(device))).encode()).hexdigest()
     try:
-        Path(cache_dir(), f"hydralm-{name[:32]}").touch(exist_ok=False)
+        Path(compiler_cache_folder(), f"hydralm-{name[:32]}").touch(exist_ok=False)
     except FileExistsError:
         return False
     return True
@@ -169,13 +171,14 @@ def compiling_in_threads() -> Iterator[None]:
 
 
 def run(job: Job, device: torch.device) -> None:
+    load_plugins(job.plugins)
     model = meta_model(job.model, job.kernels, device)
     model.initialise(device, seed=0)
     compile_model(model, job.mode)
     tokens = torch.zeros(job.shape, dtype=torch.int64, device=device)
     with compiling_in_threads():
-        loss, routing = model.loss(tokens, tokens.clone(), tokens.int())
-        (loss + sum(layer.aux_loss for layer in routing)).backward()
+        loss, all_stats = model.loss(tokens, tokens.clone(), tokens.int())
+        with_aux_losses(loss, all_stats).backward()
 
 
 if __name__ == "__main__":

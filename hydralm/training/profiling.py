@@ -1,4 +1,4 @@
-"""`profile=true`: a trace of two steps, and a table of where a pass's time goes."""
+"""`profile=true`: a trace of two steps, and a table of where a micro-batch's time goes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -12,10 +12,10 @@ from torch.profiler import profile
 
 from hydralm.common.console import console
 from hydralm.data import Batch
-from hydralm.model.megatron import run_layer
 from hydralm.model.regions import find_regions
 from hydralm.model.stack import HydraLM
-from hydralm.training.accumulation import MicroBatch, micro_batches
+from hydralm.model.sublayer import Context, run_sublayer
+from hydralm.training.batches import MicroBatch, micro_batches
 from hydralm.training.setup import Setup
 from hydralm.training.trainer import Trainer
 
@@ -81,16 +81,26 @@ def region_times(model: HydraLM, part: MicroBatch) -> dict[str, Counter[str]]:
     Inside a CUDA graph, kernels cannot be told apart by the layer that launched them.
     """
     times: dict[str, Counter[str]] = defaultdict(Counter)
-    streams = model.first_streams(part.tokens).detach()
+    streams, embedding, table = (
+        t if t is None else t.detach() for t in model.embedding(part.tokens, part.doc_ids)
+    )
+    context = Context(doc_ids=part.doc_ids, tokens=part.tokens, embedding=embedding)
+    for tensor in (streams, embedding, table):  # as in training, so that nothing compiles again
+        if tensor is not None:
+            tensor.requires_grad_()
     upstream = torch.randn_like(streams)
     for name, members in find_regions(model).items():
-        inputs = streams.requires_grad_()
+        first = members[0]
         with profile(acc_events=True) as trace:
-            if members[0] is model.head:
-                torch.autograd.grad(model.head(inputs, part.targets), [inputs, *model.head.parameters()])
+            if first is model.embedding:
+                torch.autograd.grad(
+                    first(part.tokens, part.doc_ids, None).streams, [*first.parameters()], upstream
+                )
+            elif first is model.head:
+                torch.autograd.grad(first(streams, part.targets, table), [streams, *first.parameters()])
             else:
-                output = run_layer(members[0], inputs, part.doc_ids).streams
-                torch.autograd.grad(output, [inputs, *members[0].parameters()], upstream)
+                output = run_sublayer(first, streams, context).streams
+                torch.autograd.grad(output, [streams, *first.parameters()], upstream)
         for op, microseconds in op_times(trace.events(), model.device).items():
             times[name][op] = microseconds * len(members)
     return times

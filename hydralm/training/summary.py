@@ -22,6 +22,8 @@ def results_of(folder: RunFolder) -> dict[str, Any]:
     }
     if accuracy := accuracy_by_length(validated):
         results["accuracy"] = accuracy
+    if times := [record["step_time"] for record in records if "step_time" in record]:
+        results["train_seconds"] = sum(times)
     for key, combine in (
         ("tokens_per_s", statistics.median),
         ("mfu", statistics.median),

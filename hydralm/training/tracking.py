@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hydralm.common.console import console
 from hydralm.config.schema import LoggerConfig, RunConfig
-from hydralm.console import console
 
 if TYPE_CHECKING:
     import wandb

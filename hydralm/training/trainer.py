@@ -1,43 +1,48 @@
 """One optimizer step, and the state that it changes."""
 
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
 import torch
 from torch import Tensor
 
+from hydralm.common.cuda_graphs import CUDAGraphRunner, Values
 from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
 from hydralm.data import Batch
-from hydralm.model.expert_bank import ExpertBank
-from hydralm.model.regions import compile_model, recompute_regions
-from hydralm.model.router import Router
+from hydralm.model.forward_only import forward_only
+from hydralm.model.regions import checkpoint_activations, compile_model
 from hydralm.model.stack import HydraLM, derived_seed
+from hydralm.model.streams import stream_health
 from hydralm.parallel.layout import Layout
 from hydralm.parallel.sharding import Weights, materialise
 from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.source import MODEL_PREFIX
-from hydralm.training.accumulation import GradientAccumulator, micro_batches
+from hydralm.training.accumulation import GradientAccumulator
+from hydralm.training.batches import micro_batches
 from hydralm.training.clock import Clock
-from hydralm.training.health import Health
 from hydralm.training.optimizer import Optimizer
-from hydralm.training.replayer import Replayer, Values
+from hydralm.training.schedule import rates_at
 
 
 class Trainer:
-    def __init__(self, model: HydraLM, config: RunConfig, plan: Plan, world: World) -> None:
+    """`config` has its defaults filled in."""
+
+    def __init__(self, model: HydraLM, config: RunConfig, world: World) -> None:
         self.model = model
-        self.plan = plan
+        self.config = config
+        self.plan = Plan.of(config)
         self.world = world
-        self.steps_done = 0
-        self.optimizer = Optimizer(model, config.optim, plan, world)
-        self._replayer = Replayer(world, config.compile.cuda_graphs)
-        self.accumulator = GradientAccumulator(model, world, self._replayer)
-        self._health = Health(model, self._replayer)
+        self.optimizer = Optimizer(model, config.optim, world)
+        # FSDP's hooks and the experts' dispatch run on the host, which a replay would leave out.
+        capturable = world.device.type == "cuda" and not world.distributed
+        self._graphs = CUDAGraphRunner(enabled=config.compile.cuda_graphs and capturable)
+        self.accumulator = GradientAccumulator(model, world, self._graphs)
         self.clock = Clock(model.device)
-        self._seed = config.seed
-        self._routers = model.modules_of(Router)
-        self._banks = model.modules_of(ExpertBank)
-        self._refresh_experts()
-        self._buffers = self._expert_buffers()
+        self._mixers = model.mixers
+        self._captured_for: list[Hashable] = []
+        self.continue_from(0)
 
     def step(self, batch: Batch) -> dict[str, Tensor | float]:
         """Train on this rank's share of a batch. The tensors that come back may still be on their way."""
@@ -47,16 +52,26 @@ class Trainer:
         self.accumulator.run(micro_batches(batch, self.plan.micro_batch_size, self.model.device))
         self.clock.lap("time/passes")
 
-        if (buffers := self._expert_buffers()) != self._buffers:
-            self._replayer.forget()  # its graphs read and refresh other ones
-            self._buffers = buffers
-        lr = self.optimizer.schedule(self.steps_done)
-        values = self._replayer.run(self._update)
+        self._drop_stale_graphs()
+        rates = rates_at(self.steps_done, self.config.optim, self.plan)
+        self.optimizer.set_rates(rates)
+        values = self._graphs.run(self._update)
         self.clock.lap("time/optimizer")
-        return {**values, "lr": lr}
+        return {**values, "lr": rates.lr}
 
     def health(self, batch: Batch) -> Values:
-        return self._health.read(micro_batches(batch, self.plan.micro_batch_size, self.model.device)[0])
+        """The metrics that are too costly for every step. Those of the streams take a forward pass."""
+        if self.model.config.streams.kind == "none":  # then there may be no kernel at all to capture
+            return _over_layers(mixer.health() for mixer in self._mixers)
+        part = micro_batches(batch, self.plan.micro_batch_size, self.model.device)[0]
+        return self._graphs.run(self.measure_health, part.tokens, part.doc_ids)
+
+    def measure_health(self, tokens: Tensor, doc_ids: Tensor) -> Values:
+        values = _over_layers(mixer.health() for mixer in self._mixers)
+        with forward_only():
+            trunk = self.model.trunk(tokens, doc_ids)
+        streams = stream_health(trunk.streams.detach(), trunk.maps)
+        return {"streams/gain": streams.gain, "streams/similarity": streams.similarity, **values}
 
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint holds. The schedule, random state and data position follow from its step."""
@@ -66,12 +81,17 @@ class Trainer:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.load_into(self.state())
-        self.steps_done = checkpoint.step
-        self._refresh_experts()
+        self.continue_from(checkpoint.step)
+
+    def continue_from(self, step: int) -> None:
+        """Call it once `state()` holds what it did after that step."""
+        self.steps_done = step
+        self._refresh_mixers()
+        self._drop_stale_graphs()
 
     def _seed_the_step(self) -> None:
         """No layer of ours draws random numbers, but one that does repeats them after a resume."""
-        seed = derived_seed(self._seed, f"step {self.steps_done} on rank {self.world.rank}")
+        seed = derived_seed(self.config.seed, f"step {self.steps_done} on rank {self.world.rank}")
         # torch.manual_seed takes a millisecond: it formats a traceback for each kind of device not in use.
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
@@ -80,47 +100,50 @@ class Trainer:
     def _update(self) -> Values:
         totals = self.accumulator
         tokens = totals.tokens.clamp(min=1)
-        grad_norm, healthy = self.optimizer.step(totals.loss, tokens)
-        for router, load in zip(self._routers, totals.load * healthy, strict=True):
-            router.rebalance(load)
-        self._refresh_experts()
+        grad_norm, applied = self.optimizer.step(totals.loss, tokens)
+        with torch.no_grad():
+            metrics = [mixer.after_step(totals.stats.get(mixer), tokens, applied) for mixer in self._mixers]
+        self._refresh_mixers()
+        return {
+            "loss": totals.loss / tokens,
+            "grad_norm": grad_norm,
+            "skipped": ~applied,
+            **_over_layers(metrics),
+        }
 
-        values = {"loss": totals.loss / tokens, "grad_norm": grad_norm, "skipped": ~healthy}
-        if self._routers:
-            values["moe/aux_loss"] = totals.aux_loss / tokens
-            values["moe/max_load"] = totals.load.max() / totals.load.mean()
-            values["moe/idle_experts"] = (totals.load == 0).float().mean()
-            values["moe/router_entropy"] = totals.entropy / self.plan.tokens_per_step
-        return values
+    @torch.no_grad()
+    def _refresh_mixers(self) -> None:
+        for mixer in self._mixers:
+            mixer.refresh(self.steps_done)
 
-    @property
-    def _quantising(self) -> bool:
-        return self.steps_done >= self.model.config.moe.quantise_from_step
+    def _drop_stale_graphs(self) -> None:
+        if (keys := [mixer.graph_key(self.steps_done) for mixer in self._mixers]) != self._captured_for:
+            self._graphs.forget()
+            self._captured_for = keys
 
-    def _expert_buffers(self) -> list[bool]:
-        """Which copies the next update refreshes. Inference between steps may have added a prepacked one."""
-        return [self._quantising, *(bank.prepacked for bank in self._banks)]
 
-    def _refresh_experts(self) -> None:
-        for bank in self._banks:
-            bank.repack(self._quantising)
+def _over_layers(metrics: Iterable[Values]) -> Values:
+    by_name = defaultdict(list)
+    for layer in metrics:
+        for name, value in layer.items():
+            by_name[name].append(value)
+    combined = {}
+    for name, values in by_name.items():
+        reduce = torch.sum if name.endswith("_loss") else torch.max if "/max_" in name else torch.mean
+        combined[name] = reduce(torch.stack(values))
+    return combined
 
 
 def build_trainer(
-    model: HydraLM,
-    config: RunConfig,
-    plan: Plan,
-    layout: Layout,
-    world: World,
-    weights: Weights | None = None,
+    model: HydraLM, config: RunConfig, layout: Layout, world: World, weights: Weights | None = None
 ) -> Trainer:
-    """Give a meta model its weights, and apply sharding, compilation and recomputation from outside."""
+    """Give a meta model its weights, and apply sharding, compilation and activation checkpointing to it."""
     if world.device.type == "cuda":
         total_gib = torch.cuda.get_device_properties(world.device).total_memory / 2**30
         cap_gib = min(total_gib, config.train.memory_cap_gib or total_gib)
         torch.cuda.set_per_process_memory_fraction(cap_gib / total_gib)
         torch.cuda.reset_peak_memory_stats()
     materialise(model, world, layout, config.seed, weights)
-    compile_model(model, config.compile.mode, may_break=["moe"] if layout.ep > 1 else [])
-    recompute_regions(model, config.train.recompute)
-    return Trainer(model, config, plan, world)
+    compile_model(model, config.compile.mode)
+    checkpoint_activations(model, config.train.recompute)
+    return Trainer(model, config, world)

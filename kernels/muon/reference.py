@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hydralm.common.torch_internals import foreach_copy_
+
 Quintic = tuple[float, float, float]  # a, b and c take a singular value s to a·s + b·s³ + c·s⁵
 
 ITERATIONS = 5
@@ -131,4 +133,4 @@ def descend(parts: Sequence[Part], steps: Tensor, rule: Rule, scalars: Scalars) 
 
 def copy_back(views: list[Tensor], stack: Tensor) -> None:
     """The inverse of `torch.cat(views)`."""
-    torch._foreach_copy_(views, stack.split([len(view) for view in views]))
+    foreach_copy_(views, stack.split([len(view) for view in views]))

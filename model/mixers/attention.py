@@ -1,17 +1,23 @@
-"""Grouped-query attention, with or without rotary positions."""
+"""Grouped-query attention, over a whole document or a sliding window."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
 from hydralm.common.settings import require, require_positive
 from hydralm.kernels.attention import document_attention, masked_attention
 from hydralm.kernels.documents import document_starts
 from hydralm.model.linear import Linear
+from hydralm.model.mixer import Mixer
+from hydralm.model.registry import register_mixer
+from hydralm.model.roles import Role, sections
 
 __all__ = ["Attention", "AttentionConfig", "AttentionState"]
+
+VALUE_GATE_RANGE = 3.0
 
 
 @dataclass
@@ -21,10 +27,16 @@ class AttentionConfig:
     head_dim: int = 64
     rope: bool = True
     rope_base: float = 10_000.0
+    window: int | None = None  # how many tokens a query sees, its own included
+    qk_norm: bool = False  # an RMS norm without a gain on each query and key
+    score_gain: float = 1.0  # multiplies the scores, beside 1/√head_dim
+    value_embedding: bool = False  # add a learned vector for each token to v, through a gate for each head
 
     def check(self, width: int) -> None:
-        for name in ("heads", "kv_heads", "rope_base"):
+        for name in ("heads", "kv_heads", "rope_base", "score_gain"):
             require_positive(f"model.attention.{name}", getattr(self, name))
+        if self.window is not None:
+            require_positive("model.attention.window", self.window)
         fix = f"must divide model.attention.heads={self.heads}"
         require(self.heads % self.kv_heads == 0, "model.attention.kv_heads", self.kv_heads, fix)
         fits = self.head_dim % 16 == 0 and 16 <= self.head_dim <= 256
@@ -32,66 +44,128 @@ class AttentionConfig:
 
 
 class AttentionState(NamedTuple):
-    keys: Tensor  # [batch, kv_heads, max_len, head_dim]
+    keys: Tensor  # [batch, kv_heads, max_len, head_dim]; with a window, only the latest tokens'
     values: Tensor
-    filled: Tensor  # how many slots are in use; a tensor, so that a CUDA graph can advance it
-    start: Tensor  # [batch], the slot where the current document began
+    filled: Tensor  # how many tokens it has seen; a tensor, so that a CUDA graph can advance it
+    start: Tensor  # [batch], the position where the current document began
 
 
-class Attention(nn.Module):
-    def __init__(self, width: int, config: AttentionConfig, *, residual_branches: int = 1) -> None:
+@register_mixer("attention")
+class Attention(Mixer):
+    Config = AttentionConfig
+    op = "attention"
+    autocast = False
+
+    def __init__(
+        self, width: int, config: AttentionConfig, *, residual_branches: int = 1, backend: str = "auto"
+    ) -> None:
         super().__init__()
         config.check(width)
-        self.head_counts = (config.heads, config.kv_heads, config.kv_heads)
-        self.head_dim = config.head_dim
-        self.rope_base = config.rope_base if config.rope else None
-        self.residual_branches = residual_branches
-        self.qkv_proj = Linear(width, sum(self.head_counts) * config.head_dim)
-        self.out_proj = Linear(config.heads * config.head_dim, width)
+        self.config, self.backend, self.residual_branches = config, backend, residual_branches
+        query_width, key_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self.token_embedding_width = key_width if config.value_embedding else 0
+        self.sections = [
+            query_width,
+            key_width,
+            key_width,
+            *([config.kv_heads] if config.value_embedding else []),
+        ]
+        self.qkv_proj = Linear(width, sum(self.sections))
+        self.out_proj = Linear(query_width, width)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         self.qkv_proj.reset_parameters()
         self.out_proj.reset_as_output(self.residual_branches)
 
+    def forward(
+        self,
+        x: Tensor,
+        doc_ids: Tensor | None = None,
+        state: AttentionState | None = None,
+        token_embedding: Tensor | None = None,
+    ) -> Tensor:
+        config = self.config
+        projected = self.qkv_proj.split(x, self.sections)
+        q, k, v = (part.unflatten(-1, (-1, config.head_dim)) for part in projected[:3])
+        if config.value_embedding:
+            if token_embedding is None:
+                raise TypeError(
+                    "value_embedding=True needs token_embedding, [batch, seq, kv_heads · head_dim]"
+                )
+            v = v + VALUE_GATE_RANGE * projected[3].sigmoid()[..., None] * token_embedding.view(v.shape)
+
+        positions = torch.arange(x.shape[1], device=x.device)
+        starts = document_starts(doc_ids, x)
+        if state is not None:
+            positions = positions + state.filled
+            starts = torch.where(starts == 0, state.start[:, None], starts + state.filled)
+            state.start.copy_(starts[:, -1])
+        q, k = self._placed(q, positions - starts, config.score_gain), self._placed(k, positions - starts)
+        if config.window is not None:
+            starts = starts.maximum((positions - config.window + 1).to(starts.dtype))
+
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        if state is None:
+            y = document_attention(q, k, v, starts, self.backend)
+        else:
+            k, v, offset = self._cached(k, v, state, positions)
+            y = masked_attention(q, k, v, starts - offset, positions - offset)
+        return self.out_proj(y.transpose(1, 2).flatten(2))
+
+    def _placed(self, x: Tensor, positions: Tensor, gain: float = 1.0) -> Tensor:
+        """Queries or keys [batch, seq, heads, dim], normed and turned in fp32."""
+        config = self.config
+        if not (config.qk_norm or config.rope or gain != 1):
+            return x
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        if config.qk_norm:
+            wide = F.rms_norm(wide, wide.shape[-1:], eps=1e-6)
+        if config.rope:
+            wide = _rotate(wide, positions, config.rope_base)
+        return (gain * wide).to(x.dtype)
+
+    def _cached(
+        self, k: Tensor, v: Tensor, state: AttentionState, positions: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | int]:
+        """Store k and v. Returns the keys and values to attend to, and the position of the first."""
+        state.filled.add_(k.shape[2])
+        if self.config.window is None:
+            return state.keys.index_copy_(2, positions, k), state.values.index_copy_(2, positions, v), 0
+        kept = state.keys.shape[2]
+        k, v = torch.cat([state.keys, k], dim=2), torch.cat([state.values, v], dim=2)
+        state.keys.copy_(k[:, :, -kept:])
+        state.values.copy_(v[:, :, -kept:])
+        return k, v, positions[0] - kept
+
     def new_state(
         self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype
     ) -> AttentionState:
-        cache = torch.zeros(
-            batch_size, self.head_counts[1], max_len, self.head_dim, device=device, dtype=dtype
-        )
+        config = self.config
+        length = min(max_len, config.window or max_len)
+        cache = torch.zeros(batch_size, config.kv_heads, length, config.head_dim, device=device, dtype=dtype)
         start = torch.zeros(batch_size, device=device, dtype=torch.int64)
         return AttentionState(cache, cache.clone(), start.new_zeros(()), start)
 
-    def forward(
-        self, x: Tensor, doc_ids: Tensor | None = None, state: AttentionState | None = None
-    ) -> Tensor:
-        heads = self.qkv_proj(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-        q, k, v = heads.split(self.head_counts, dim=1)
-        slots = torch.arange(x.shape[1], device=x.device)
-        starts = document_starts(doc_ids, x)
-        if state is not None:
-            slots = slots + state.filled
-            starts = torch.where(starts == 0, state.start[:, None], starts + state.filled)
-        if self.rope_base is not None:
-            q, k = (_rotate(part, slots - starts, self.rope_base) for part in (q, k))
+    def parameter_roles(self) -> dict[str, Role]:
+        qkv = Role("matrix", sections(self.sections))
+        return {"qkv_proj.weight": qkv, "out_proj.weight": Role("matrix", output=True)}
 
-        if state is None:
-            y = document_attention(q, k, v, starts)
-        else:
-            state.keys.index_copy_(2, slots, k)
-            state.values.index_copy_(2, slots, v)
-            state.filled.add_(x.shape[1])
-            state.start.copy_(starts[:, -1])
-            y = masked_attention(q, state.keys, state.values, starts, slots)
-        return self.out_proj(y.transpose(1, 2).flatten(2))
+    def flops_per_token(self, seq_len: int) -> int:
+        """With one document per row."""
+        window = min(seq_len, self.config.window or seq_len)
+        return 2 * self.config.heads * self.config.head_dim * (2 * window - window**2 // seq_len)
+
+    def op_shape(self) -> dict[str, Any]:
+        return {name: getattr(self.config, name) for name in ("heads", "kv_heads", "head_dim", "window")}
 
 
 def _rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
-    """Turn coordinates (i, i + dim/2) of x [batch, heads, seq, dim] by position · base^(−2i/dim)."""
-    wide = torch.promote_types(x.dtype, torch.float32)
+    """Turn coordinates (i, i + dim/2) of x [batch, seq, heads, dim] by position · base^(−2i/dim)."""
     pairs = x.shape[-1] // 2
-    angles = positions[:, None, :, None] * base ** (torch.arange(pairs, device=x.device, dtype=wide) / -pairs)
-    first, second = x.to(wide).chunk(2, dim=-1)
+    angles = positions[..., None, None] * base ** (
+        torch.arange(pairs, device=x.device, dtype=x.dtype) / -pairs
+    )
+    first, second = x.chunk(2, dim=-1)
     cos, sin = angles.cos(), angles.sin()
-    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(x.dtype)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)

@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice, require_positive
-from hydralm.kernels.backend import Choice
 from hydralm.kernels.m2rnn import CLIP_RULES, causal_conv, gated_norm, m2rnn, select_backend
 from hydralm.model.linear import Linear
+from hydralm.model.mixer import Mixer
 from hydralm.model.norm import Norm
+from hydralm.model.registry import register_mixer
+from hydralm.model.roles import Role, sections
 
 __all__ = ["M2RNN", "M2RNNConfig", "M2RNNState"]
 
@@ -96,7 +98,11 @@ class CausalConv(nn.Module):
         return causal_conv(x, weight, self.bias, doc_ids, backend)[:, self.reach :]
 
 
-class M2RNN(nn.Module):
+@register_mixer("m2rnn")
+class M2RNN(Mixer):
+    Config = M2RNNConfig
+    op = "m2rnn"
+    autocast = False
     no_weight_decay = ("D",)
 
     def __init__(
@@ -133,8 +139,9 @@ class M2RNN(nn.Module):
             child.reset_parameters()
 
     def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: M2RNNState | None = None) -> Tensor:
-        config, backend = self.config, self.kernel_choices(x.device, x.dtype)["m2rnn"].backend
-        qkv, decay, gate = self.input_projection(x).split(self.projection_widths, dim=-1)
+        config = self.config
+        backend = select_backend(self.backend, x.device, x.dtype, config.key_dim, config.value_dim).backend
+        qkv, decay, gate = self.input_projection.split(x, self.projection_widths)
         qkv = self.conv1d(qkv, doc_ids, None if state is None else state.conv, backend)
         q, k, v = qkv.split(self.qkv_widths, dim=-1)
         y, h = m2rnn(
@@ -165,6 +172,17 @@ class M2RNN(nn.Module):
             conv=torch.zeros(batch_size, self.conv1d.reach, sum(self.qkv_widths), device=device, dtype=dtype),
         )
 
-    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
+    def parameter_roles(self) -> dict[str, Role]:
+        parts = sections([*self.qkv_widths, *self.projection_widths[1:]])
+        return {
+            "input_projection.weight": Role("matrix", parts),
+            "output_projection.weight": Role("matrix", output=True),
+        }
+
+    def flops_per_token(self, seq_len: int) -> int:
         config = self.config
-        return {"m2rnn": select_backend(self.backend, device, dtype, config.key_dim, config.value_dim)}
+        return 2 * config.heads * config.key_dim * config.value_dim * (config.value_dim + 2)
+
+    def op_shape(self) -> dict[str, Any]:
+        names = ("heads", "key_dim", "value_dim", "query_heads", "key_heads", "clip", "clip_rule")
+        return {name: getattr(self.config, name) for name in names}

@@ -2,16 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice, require_positive
-from hydralm.kernels.backend import Choice
-from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3, select_backend
+from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3
 from hydralm.model.linear import Linear
+from hydralm.model.mixer import Mixer
 from hydralm.model.norm import Norm
+from hydralm.model.registry import register_mixer
+from hydralm.model.roles import Role, sections
 
 __all__ = ["Mamba3", "Mamba3Config"]
 
@@ -50,7 +53,12 @@ class Mamba3Config:
         require(heads % self.groups == 0, "model.mamba.groups", self.groups, f"must divide the {heads} heads")
 
 
-class Mamba3(nn.Module):
+@register_mixer("mamba")
+class Mamba3(Mixer):
+    Config = Mamba3Config
+    op = "mamba3"
+    autocast = False
+
     def __init__(
         self, width: int, config: Mamba3Config, *, backend: str = "auto", residual_branches: int = 1
     ) -> None:
@@ -125,18 +133,20 @@ class Mamba3(nn.Module):
             v=torch.zeros(batch_size, self.heads, self.head_dim, device=device, dtype=dtype),
         )
 
-    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
-        choice = select_backend(
-            self.backend, device, dtype, rank=self.rank, state_size=self.state_size, head_dim=self.head_dim
-        )
-        return {"mamba3": choice}
+    def parameter_roles(self) -> dict[str, Role]:
+        # The few rows of Δ, A, the trapezoid and the angles make one part.
+        parts = sections([*self.sections[:4], sum(self.sections[4:])])
+        return {"in_proj.weight": Role("matrix", parts), "out_proj.weight": Role("matrix", output=True)}
+
+    def flops_per_token(self, seq_len: int) -> int:
+        return 4 * self.rank * self.heads * self.head_dim * self.state_size
+
+    def op_shape(self) -> dict[str, Any]:
+        names = ("heads", "head_dim", "state_size", "rank", "groups", "angles", "pairing")
+        return {name: getattr(self, name) for name in names} | {"output_norm": self.norm is not None}
 
     def _inputs(self, x: Tensor) -> Mamba3Inputs:
-        # Rows of a multiple of 16 values let the matmul and the kernels use their widest loads.
-        spare = -self.in_proj.out_features % 16
-        weight = self.in_proj.weight.to(x.dtype)
-        projected = F.linear(x, F.pad(weight, (0, 0, 0, spare)) if spare else weight)
-        z, v, b, c, dt, a, trap, angles, _ = projected.split([*self.sections, spare], -1)
+        z, v, b, c, dt, a, trap, angles = self.in_proj.split(x, self.sections)
         dt = F.softplus(dt + self.dt_bias)
         a = a.to(dt.dtype)
         # 1 + a above zero and 1 / (1 − a) below. The clamp keeps the unused branch finite at a = 1.

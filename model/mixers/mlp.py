@@ -1,37 +1,64 @@
-"""The dense SwiGLU feed-forward layer."""
+"""The dense feed-forward layer."""
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from hydralm.common.settings import require_positive
+from hydralm.common.settings import require_choice, require_positive
 from hydralm.model.linear import Linear
+from hydralm.model.mixer import Mixer
+from hydralm.model.registry import register_mixer
+from hydralm.model.roles import Role, sections
 
-__all__ = ["MLP", "MLPConfig"]
+__all__ = ["ACTIVATIONS", "MLP", "MLPConfig"]
+
+ACTIVATIONS = ("swiglu", "relu2")
 
 
 @dataclass
 class MLPConfig:
     width: int = 768
+    activation: str = "swiglu"
 
     def check(self, width: int) -> None:
         require_positive("model.mlp.width", self.width)
+        require_choice("model.mlp.activation", self.activation, ACTIVATIONS)
 
 
-class MLP(nn.Module):
+@register_mixer("mlp")
+class MLP(Mixer):
+    Config = MLPConfig
+    autocast = False
+
     def __init__(self, width: int, config: MLPConfig, *, residual_branches: int = 1) -> None:
         super().__init__()
         config.check(width)
         self.residual_branches = residual_branches
-        self.gate_up_proj = Linear(width, 2 * config.width)
+        self.gated = config.activation == "swiglu"
+        if self.gated:
+            self.gate_up_proj = Linear(width, 2 * config.width)
+        else:
+            self.up_proj = Linear(width, config.width)
         self.down_proj = Linear(config.width, width)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        self.gate_up_proj.reset_parameters()
+        (self.gate_up_proj if self.gated else self.up_proj).reset_parameters()
         self.down_proj.reset_as_output(self.residual_branches)
 
     def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> Tensor:
+        if not self.gated:
+            return self.down_proj(F.relu(self.up_proj(x)).square())
         gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
         return self.down_proj(F.silu(gate) * up)
+
+    def new_state(self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype) -> None:
+        return None
+
+    def parameter_roles(self) -> dict[str, Role]:
+        roles = {"down_proj.weight": Role("matrix", output=True)}
+        if self.gated:
+            roles["gate_up_proj.weight"] = Role("matrix", sections([self.down_proj.in_features] * 2))
+        return roles

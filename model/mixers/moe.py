@@ -1,14 +1,17 @@
 """The mixture-of-experts layer: a router, a bank of SwiGLU experts and a shared expert."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice, require_non_negative, require_positive
-from hydralm.kernels.backend import Choice
-from hydralm.model.expert_bank import SCALE_RULES, WEIGHT_MODES, ExpertBank
-from hydralm.model.mixers.mlp import MLP, MLPConfig
+from hydralm.model.expert_bank import ExpertBank, check_bank
+from hydralm.model.mixer import Mixer, Size
+from hydralm.model.mixers.mlp import ACTIVATIONS, MLP, MLPConfig
+from hydralm.model.registry import register_mixer
 from hydralm.model.router import Router, Routing
 
 __all__ = ["MoE", "MoEConfig"]
@@ -26,25 +29,33 @@ class MoEConfig:
     balance: str = "bias"
     bias_rate: float = 1e-3
     aux_weight: float = 1e-2
+    gain: float = 1.0  # multiplies the routed experts' output
+    shared_activation: str = "swiglu"
 
     def check(self, width: int) -> None:
-        for name in ("experts", "width", "top_k"):
+        for name in ("experts", "width", "top_k", "gain"):
             require_positive(f"model.moe.{name}", getattr(self, name))
         for name in ("shared_width", "quantise_from_step", "bias_rate", "aux_weight"):
             require_non_negative(f"model.moe.{name}", getattr(self, name))
         fix = f"must be at most model.moe.experts={self.experts}"
         require(self.top_k <= self.experts, "model.moe.top_k", self.top_k, fix)
-        require_choice("model.moe.weights", self.weights, WEIGHT_MODES)
-        require_choice("model.moe.scale_rule", self.scale_rule, SCALE_RULES)
         require_choice("model.moe.balance", self.balance, ("bias", "aux_loss", "none"))
+        require_choice("model.moe.shared_activation", self.shared_activation, ACTIVATIONS)
+        check_bank(width, self.width, self.weights, self.scale_rule)
 
 
-class MoE(nn.Module):
+@register_mixer("moe")
+class MoE(Mixer):
+    Config = MoEConfig
+    op = "experts"
+    autocast = False
+
     def __init__(
         self, width: int, config: MoEConfig, *, backend: str = "auto", residual_branches: int = 1
     ) -> None:
         super().__init__()
         config.check(width)
+        self.config = config
         self.router = Router(
             width,
             config.experts,
@@ -61,7 +72,7 @@ class MoE(nn.Module):
             backend=backend,
             residual_branches=residual_branches,
         )
-        shared = MLPConfig(config.shared_width)
+        shared = MLPConfig(config.shared_width, config.shared_activation)
         self.shared = MLP(width, shared, residual_branches=residual_branches) if shared.width else None
 
     def reset_parameters(self) -> None:
@@ -69,10 +80,54 @@ class MoE(nn.Module):
             if part is not None:
                 part.reset_parameters()
 
-    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
-        return self.experts.kernel_choices(device, dtype)
-
     def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> tuple[Tensor, Routing | None]:
         expert_ids, gates, routing = self.router(x)
+        gates = self.config.gain * gates
         y = self.experts(x.flatten(0, 1), expert_ids.flatten(0, 1), gates.flatten(0, 1)).view(x.shape)
         return (y if self.shared is None else y + self.shared(x)), routing
+
+    def new_state(self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.experts.prepare_inference(dtype, batch_size * self.config.top_k)
+
+    def size(self) -> Size:
+        dense = [Size.of(part).parameters for part in (self.router, self.shared) if part is not None]
+        routed = self.experts.weight_count
+        return Size(sum(dense) + routed, sum(dense) + routed * self.config.top_k // self.config.experts)
+
+    def op_shape(self) -> dict[str, Any]:
+        experts, width, hidden = self.experts.shapes["down_proj"]
+        settings = {name: getattr(self.config, name) for name in ("top_k", "weights", "scale_rule")}
+        return {"experts": experts, "width": width, "hidden": hidden, **settings}
+
+    def new_stats(self) -> Routing:
+        return Routing(
+            aux_loss=torch.zeros(()), load=torch.zeros(self.config.experts), entropy=torch.zeros(())
+        )
+
+    def after_step(self, stats: Routing, tokens: Tensor, applied: Tensor) -> dict[str, Tensor]:
+        self.router.rebalance(stats.load * applied)
+        return {
+            "moe/aux_loss": stats.aux_loss / tokens,
+            "moe/max_load": stats.load.max() / stats.load.mean(),
+            "moe/idle_experts": (stats.load == 0).float().mean(),
+            "moe/router_entropy": stats.entropy * self.config.top_k / stats.load.sum(),
+        }
+
+    def refresh(self, step: int | None = None) -> None:
+        self.experts.repack(
+            self.experts.quantised if step is None else step >= self.config.quantise_from_step
+        )
+
+    def graph_key(self, step: int) -> Hashable:
+        """Which copies of the experts are in use. Inference between steps may have added a prepacked one."""
+        return step >= self.config.quantise_from_step, self.experts.prepacked
+
+    def health(self) -> dict[str, Tensor]:
+        if self.experts.frozen or not self.experts.quantised:
+            return {}
+        error, clipped = self.experts.quantisation_error()
+        return {"mxfp4/error": error, "mxfp4/clipped": clipped}
+
+    def shard(self, spread: Callable[[ExpertBank], ExpertBank]) -> list[nn.Parameter]:
+        self.experts = spread(self.experts)
+        return list(self.experts.parameters())

@@ -8,7 +8,7 @@ from hydralm.model.streams.hyper_connection import (
     HyperConnection,
     expand_streams,
     make_collapse,
-    make_junction,
+    make_hyper_connection,
 )
 from hydralm.model.streams.recompute import StreamRecomputation
 
@@ -21,6 +21,6 @@ __all__ = [
     "StreamsConfig",
     "expand_streams",
     "make_collapse",
-    "make_junction",
+    "make_hyper_connection",
     "stream_health",
 ]

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from hydralm.kernels import mhc
-from hydralm.kernels.backend import Choice
 from hydralm.kernels.mhc import Carry
 from hydralm.model.norm import Norm
 from hydralm.model.streams.config import StreamsConfig
@@ -29,12 +28,6 @@ class _Reader(nn.Module):
 
     def reset_parameters(self) -> None:
         self.norm.reset_parameters()
-
-    def kernel_choices(self, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
-        if self.kind == "none":
-            return {}
-        dynamic = self.kind == "dynamic"
-        return {"mhc": mhc.select_backend(self.backend, device, dtype, self.n, self.width, dynamic=dynamic)}
 
     def _normalization(self) -> mhc.Normalization:
         return mhc.Normalization(self.norm.weight, self.norm.bias, self.norm.eps)
@@ -135,15 +128,15 @@ def expand_streams(x: Tensor, config: StreamsConfig) -> Tensor:
     return x.unsqueeze(2).expand(-1, -1, config.count, -1).contiguous()
 
 
-def make_junction(
+def make_hyper_connection(
     width: int, config: StreamsConfig, norm: Norm, *, backend: str = "auto", index: int = 0
 ) -> HyperConnection:
     """`index`, the sublayer's place in the stack, picks the stream that it favours at first."""
     config.check(width)
     if config.kind == "none":
         return HyperConnection(width, config, norm, backend)
-    junction = DynamicHyperConnection if config.kind == "dynamic" else StaticHyperConnection
-    return junction(width, config, norm, backend, index)
+    connection = DynamicHyperConnection if config.kind == "dynamic" else StaticHyperConnection
+    return connection(width, config, norm, backend, index)
 
 
 def make_collapse(width: int, config: StreamsConfig, norm: Norm, *, backend: str = "auto") -> Collapse:

@@ -60,7 +60,7 @@ class StreamRecomputation:
     for layer in layers:
         with recomputation.entering(streams):
             streams, update, maps = layer(streams)
-        recomputation.record(layer.junction.write, maps, update)
+        recomputation.record(connection.write, maps, update)
     """
 
     def __init__(self, layers: int, *, enabled: bool) -> None:

@@ -3,16 +3,17 @@
 import torch
 
 from benchmarks.harness import MODEL_TOLERANCE, Workload, require_close
-from hydralm.config.defaults import fill_defaults
+from hydralm.common.cuda_graphs import CUDAGraphRunner
+from hydralm.config.defaults import Plan, with_defaults
 from hydralm.config.overrides import load_config
 from hydralm.data import Batch
 from hydralm.model.config import KernelConfig
 from hydralm.model.forward_only import forward_only
-from hydralm.model.regions import compile_model, recompute_regions
+from hydralm.model.regions import checkpoint_activations, compile_model
 from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World
-from hydralm.training.accumulation import GradientAccumulator, micro_batches
-from hydralm.training.replayer import Replayer
+from hydralm.training.accumulation import GradientAccumulator
+from hydralm.training.batches import micro_batches
 
 ROWS, SEQ_LEN = 4, 4096
 CHECKED_TOKENS = 256  # the fallbacks are too slow and too large for the whole micro-batch
@@ -24,7 +25,8 @@ def step(*overrides: str) -> Workload:
     config = load_config(
         ["model=hydra_base", f"train.batch_size={ROWS}", f"train.seq_len={SEQ_LEN}", *overrides]
     )
-    plan = fill_defaults(config, device)
+    config = with_defaults(config, device)
+    plan = Plan.of(config)
 
     def build(kernels: KernelConfig) -> HydraLM:
         model = meta_model(config.model, kernels, device)
@@ -33,16 +35,14 @@ def step(*overrides: str) -> Workload:
 
     model = build(config.kernels)
     compile_model(model, config.compile.mode)
-    recompute_regions(model, config.train.recompute)
+    checkpoint_activations(model, config.train.recompute)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     tokens, targets = torch.randint(config.model.vocab_size, (2, plan.batch_size, plan.seq_len))
     batch = Batch(tokens, targets, torch.zeros_like(tokens, dtype=torch.int32), 0)
     parts = micro_batches(batch, plan.micro_batch_size, device)
     world = World(device)
-    accumulator = GradientAccumulator(
-        model, world, Replayer(world, cuda_graphs=False)
-    )  # the harness captures it
+    accumulator = GradientAccumulator(model, world, CUDAGraphRunner(enabled=False))  # the harness captures it
 
     @torch.no_grad()
     def check() -> None:

@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from hydralm.common.errors import UserError
 from hydralm.data import Tokenizer, hub_dataset
 from hydralm.data.bpe import EOD_TOKEN, train_bpe
 from tests.data.mock_hub import MockHub

@@ -6,8 +6,6 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatase
 from hydralm.common.errors import UserError
 from hydralm.common.settings import SettingError
 from hydralm.data import SourceConfig, Tokenizer, indexed
-from hydralm.errors import UserError
-from hydralm.model.settings import SettingError
 from tests.data.support import json_lines, llama_spec, stored_documents, stories, write
 
 DOCUMENTS = [[1 + n % 7, *range(10, 10 + n), 9] for n in range(20)]

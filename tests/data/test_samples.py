@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hydralm.common.errors import UserError
 from hydralm.data import IGNORE_INDEX, DataConfig, SourceConfig, Tokenizer, prepare
 from hydralm.data.split import held_out, position_keys
-from hydralm.errors import UserError
 from tests.data.support import (
     VOCAB_SIZE,
     json_lines,

@@ -11,8 +11,6 @@ from hydralm.common.settings import SettingError
 from hydralm.data import Tokenizer
 from hydralm.data.bpe import EOD_TOKEN, _merges, train_bpe
 from hydralm.data.named_tokenizer import named_tokenizer
-from hydralm.errors import UserError
-from hydralm.model.settings import SettingError
 from tests.data.support import VOCAB_SIZE, json_lines, llama_spec, stored_documents, stories, write
 
 

@@ -7,12 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hydralm.common.errors import UserError
+from hydralm.common.torch_internals import compiled_graphs
 from hydralm.config.overrides import load_config
 from hydralm.inference import decoder
-from hydralm.inference.decoder import PIECE, Decoder, pieces
+from hydralm.inference.decoder import CHUNK, Decoder, chunks
 from hydralm.inference.sampling import Sampling
 from hydralm.model.expert_bank import ExpertBank
-from hydralm.model.regions import compiled_graphs, find_regions
+from hydralm.model.regions import find_regions
 from tests.support.models import build, tiny_config, tiny_model
 from tests.support.numerics import assert_close
 
@@ -51,7 +52,7 @@ def assert_matches_full_forward(model, **options):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_stepping_gives_the_full_forwards_logits(preset, monkeypatch):
-    monkeypatch.setattr(decoder, "PIECE", 4)
+    monkeypatch.setattr(decoder, "CHUNK", 4)
     assert_matches_full_forward(narrow(preset))
 
 
@@ -123,9 +124,9 @@ def test_a_diverged_model_is_reported():
 
 
 @settings(max_examples=40)
-@given(st.integers(1, 4 * PIECE), st.sets(st.sampled_from([PIECE, PIECE + 1, 2 * PIECE, 2 * PIECE + 2, 7])))
+@given(st.integers(1, 4 * CHUNK), st.sets(st.sampled_from([CHUNK, CHUNK + 1, 2 * CHUNK, 2 * CHUNK + 2, 7])))
 def test_pieces_cover_a_row_and_never_begin_at_a_documents_start(length, starts):
-    cut = [range(length)[piece] for piece in pieces(length, avoiding=starts)]
+    cut = [range(length)[chunk] for chunk in chunks(length, avoiding=starts)]
     assert list(itertools.chain(*cut)) == list(range(length))
-    assert not starts & {piece.start for piece in cut}
-    assert max(map(len, cut)) <= PIECE + len(starts)
+    assert not starts & {chunk.start for chunk in cut}
+    assert max(map(len, cut)) <= CHUNK + len(starts)

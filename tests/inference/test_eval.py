@@ -15,9 +15,9 @@ from tests.support.numerics import DEVICE
 SEQ_LEN = 16
 
 
-@pytest.mark.parametrize("piece", [5, decoder.PIECE])
-def test_without_a_corpus_it_gives_the_runs_validation_loss(command, run, piece, monkeypatch):
-    monkeypatch.setattr(decoder, "PIECE", piece)
+@pytest.mark.parametrize("chunk", [5, decoder.CHUNK])
+def test_without_a_corpus_it_gives_the_runs_validation_loss(command, run, chunk, monkeypatch):
+    monkeypatch.setattr(decoder, "CHUNK", chunk)
     scores, summary = (
         json.loads(command("eval", run, "--json")),
         json.loads((run / "summary.json").read_text()),
@@ -29,7 +29,7 @@ def test_without_a_corpus_it_gives_the_runs_validation_loss(command, run, piece,
 
 
 def test_a_named_corpus_is_scored_whole_and_by_position(command, export, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder, "PIECE", 50)
+    monkeypatch.setattr(decoder, "CHUNK", 50)
     corpus = write_new_text(tmp_path / "tools.jsonl", documents=5, most_sentences=8)
     scores = json.loads(command("eval", export, *data_overrides(corpus), "device=cpu", "--json"))
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import hydralm
 from hydralm.model.config import KernelConfig
 from hydralm.model.mixers.mlp import MLP
-from hydralm.model.registry import MIXERS
+from hydralm.model.registry import MIXER_TYPES
 from hydralm.model.stack import meta_model
 from hydralm.runs import export as export_format
 from hydralm.runs.source import open_source
@@ -100,7 +100,7 @@ def test_loading_fills_a_mixers_unsaved_buffers_and_draws_nothing(export, monkey
             super().reset_parameters()
             self.register_buffer("table", self.down_proj.weight.new_full((3,), 7), persistent=False)
 
-    monkeypatch.setitem(MIXERS, "-", MIXERS["-"]._replace(module=WithTable))
+    monkeypatch.setitem(MIXER_TYPES, "mlp", WithTable)
     random_state = torch.get_rng_state()
     with poisoned_memory():
         (mixer,) = hydralm.load(export)[0].modules_of(WithTable)

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hydralm.common.settings import SettingError
 from hydralm.inference.sampling import NO_TOKEN, ConstrainedSampling, Sampling, choose_tokens
-from hydralm.model.settings import SettingError
 
 DRAWS = 2000
 

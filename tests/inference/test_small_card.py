@@ -65,7 +65,7 @@ def export_untrained(folder, preset, device):
     tokenizer = hydralm.Tokenizer(json.dumps(spec), config.model.vocab_size, tokenizer.eod)
     model = meta_model(config.model, config.kernels, device)
     model.initialise(device, seed=0)
-    weights = with_packed_experts(model.state_dict(), config.model.moe.scale_rule, device)
+    weights = with_packed_experts(model.state_dict(), config.model, device)
     write_export(folder / "start", config.model, tokenizer, 4096, weights)
 
 

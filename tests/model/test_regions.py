@@ -4,16 +4,15 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from hydralm.common.torch_internals import compiled_graphs
 from hydralm.model.forward_only import forward_only
-from hydralm.model.megatron import mixer_of
 from hydralm.model.regions import (
+    checkpoint_activations,
     compile_model,
-    compiled_graphs,
-    declare_custom_ops,
     find_regions,
-    recompute_regions,
 )
 from hydralm.model.stack import HydraLM
+from hydralm.model.sublayer import mixer_of
 from tests.support.models import gradients, random_batch, tiny_config, tiny_model
 from tests.support.numerics import assert_close
 
@@ -36,6 +35,7 @@ def test_regions_group_the_layers_by_letter():
     model = tiny_model("model.pattern=MEME*")
     regions = find_regions(model)
     assert {name: len(members) for name, members in regions.items()} == {
+        "embedding": 1,
         "mamba": 2,
         "moe": 2,
         "attention": 1,
@@ -57,7 +57,7 @@ def test_one_graph_a_region_whatever_the_depth_routing_or_boundaries(streams):
             gradients(model, batch)
         with forward_only():
             model.loss(batch.tokens, batch.targets, batch.doc_ids)
-        assert compiled_graphs() - before == len(pattern) + 1
+        assert compiled_graphs() - before == len(pattern) + 2
     assert_same_gradients(deep, tiny_model(*overrides, f"model.pattern={pattern * 2}"), batch)
 
 
@@ -70,7 +70,7 @@ def test_the_gpu_kernels_trace_without_a_break():
     before = compiled_graphs()
     compile_model(model, "regional", "aot_eager")
     assert all(grad is not None for grad in gradients(model, random_batch(device=meta)).values())
-    assert compiled_graphs() - before == 4
+    assert compiled_graphs() - before == 5
 
 
 def test_full_compilation_makes_one_graph():
@@ -80,15 +80,6 @@ def test_full_compilation_makes_one_graph():
     gradients(model, random_batch())
     assert compiled_graphs() - before == 1
     assert_same_gradients(model, tiny_model("model.pattern=E*", "model.streams.kind=none"), random_batch())
-
-
-def test_inductor_knows_our_ops_before_it_meets_them_and_keeps_their_operands_strides():
-    from torch._inductor import lowering
-
-    declare_custom_ops()
-    for op in (torch.ops.hydralm.head_cross_entropy, torch.ops.hydralm.mamba3_backward):
-        assert op.default in lowering.lowerings
-        assert lowering.maybe_layout_constraints(op.default) is lowering.constrain_to_fake_tensors
 
 
 @pytest.mark.gpu
@@ -103,7 +94,7 @@ def test_recomputation_changes_neither_gradients_nor_expert_loads(streams_too):
     overrides = ["model.moe.balance=aux_loss", "model.streams.kind=dynamic"]
     model = tiny_model(*overrides, f"model.streams.recompute={streams_too}")
     plain = tiny_model(*overrides)
-    recompute_regions(model, ["mamba", "m2rnn", "attention", "moe", "mlp"])
+    checkpoint_activations(model, ["mamba", "m2rnn", "attention", "moe", "mlp"])
     calls = []
     model.layers[1].mixer.module.router.register_forward_hook(lambda *_: calls.append(1))
     batch = random_batch()
@@ -117,7 +108,7 @@ def test_recomputation_changes_neither_gradients_nor_expert_loads(streams_too):
 @pytest.mark.parametrize("regions", [[], ["mlp"]])
 def test_a_forward_only_pass_keeps_no_activations_whatever_is_recomputed(streams, regions):
     model = tiny_model("model.pattern=----", f"model.streams.recompute={streams}")
-    recompute_regions(model, regions)
+    checkpoint_activations(model, regions)
     seen = []
 
     def watch(module, inputs, output):

@@ -15,7 +15,7 @@ from hydralm.model.streams import (
     StreamsConfig,
     expand_streams,
     make_collapse,
-    make_junction,
+    make_hyper_connection,
     stream_health,
 )
 from tests.support.numerics import DEVICE, assert_close
@@ -27,7 +27,7 @@ WIDTH = 16
 class Layer(nn.Module):
     def __init__(self, config, index, backend):
         super().__init__()
-        self.junction = make_junction(WIDTH, config, Norm(WIDTH), backend=backend, index=index)
+        self.junction = make_hyper_connection(WIDTH, config, Norm(WIDTH), backend=backend, index=index)
         self.linear = Linear(WIDTH, WIDTH)
 
     def forward(self, streams):
@@ -66,7 +66,6 @@ def test_kind_none_is_the_pre_norm_residual():
     for layer in stack.layers:
         expected = expected + layer.linear(layer.junction.norm(expected)).tanh()
     assert_close(stack(x), stack.collapse.norm(expected), 1e-6)
-    assert stack.collapse.kernel_choices(DEVICE, torch.float32) == {}
 
 
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
@@ -91,7 +90,7 @@ def test_streams_part_and_their_mixing_moves_within_50_steps(kind, n):
 @pytest.mark.parametrize("kind", KINDS)
 def test_reset_sets_every_parameter_of_a_module_built_on_meta(kind):
     config = StreamsConfig(kind, 3)
-    for make in (make_junction, make_collapse):
+    for make in (make_hyper_connection, make_collapse):
         torch.manual_seed(0)
         expected = make(WIDTH, config, Norm(WIDTH, "layernorm"))
         with torch.device("meta"):
@@ -191,6 +190,6 @@ def test_bad_settings_are_named(key, value):
 
 
 def test_an_unknown_backend_is_refused():
-    junction = make_junction(WIDTH, StreamsConfig(), Norm(WIDTH), backend="tilelang")
+    junction = make_hyper_connection(WIDTH, StreamsConfig(), Norm(WIDTH), backend="tilelang")
     with pytest.raises(BackendError, match="auto, torch, triton"):
-        junction.kernel_choices(DEVICE, torch.float32)
+        junction.read(torch.randn(1, 1, 2, WIDTH))

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hydralm.config.defaults import fill_defaults
+from hydralm.config.defaults import Plan, with_defaults
 from hydralm.parallel.layout import plan_layout
 from hydralm.planning.planner import Planner
 from tests.support.models import tiny_config
@@ -16,7 +16,8 @@ SEQ_LEN = 64
 
 def filled_config(*overrides, ranks=1):
     config = tiny_config(f"train.seq_len={SEQ_LEN}", "compile=none", *overrides)
-    return config, fill_defaults(config, torch.device("cpu"), ranks)
+    config = with_defaults(config, torch.device("cpu"), ranks)
+    return config, Plan.of(config)
 
 
 def planner_for(*overrides, ranks=1, dtype=torch.bfloat16):

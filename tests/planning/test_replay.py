@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hydralm.common.cards import CARDS
+from hydralm.common.torch_internals import compiled_graphs
 from hydralm.kernels.attention import description as attention
 from hydralm.kernels.experts import description as experts
 from hydralm.kernels.m2rnn import description as m2rnn
 from hydralm.kernels.mamba3 import description as mamba3
-from hydralm.model.regions import compiled_graphs, recompute_regions
+from hydralm.model.regions import checkpoint_activations
 from hydralm.planning.planner import USABLE_SHARE
 from hydralm.planning.replay import replay
 from hydralm.planning.tracing import trace
@@ -65,7 +67,7 @@ def test_memory_is_what_a_pass_through_every_layer_holds(recomputing):
         "model.vocab_size=16",
     ]
     planner = planner_for(*overrides, recomputing)
-    recompute_regions(planner.model, planner.config.train.recompute)
+    checkpoint_activations(planner.model, planner.config.train.recompute)
     planned = planner.one_pass(64)
     with Watch() as watch:
         loss = meta_pass(planner.model, 64)

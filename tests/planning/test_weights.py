@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hydralm.model.expert_bank import ExpertBank
-from hydralm.model.regions import recompute_regions
+from hydralm.model.regions import checkpoint_activations
 from hydralm.model.stack import meta_model
 from hydralm.parallel.layout import plan_layout
 from hydralm.parallel.sharding import materialise
@@ -67,7 +67,7 @@ def trainer_for(config, plan, world):
     model = meta_model(config.model, config.kernels, CPU)
     weights = Weights.of(model, torch.float32)
     materialise(model, world, plan_layout(config, world.size), config.seed)
-    recompute_regions(model, config.train.recompute)
+    checkpoint_activations(model, config.train.recompute)
     return Trainer(model, config, plan, world), weights
 
 

@@ -7,6 +7,17 @@ from hydralm.data import Batch
 from hydralm.model.stack import HydraLM
 from tests.support.numerics import DEVICE
 
+EVERY_PART = (
+    "model.pattern=WF*E-",
+    "+model.mixers.W={type:attention,window:4}",
+    "+model.mixers.F={type:moe,experts:8,width:64,gain:2,shared_activation:relu2}",
+    "model.attention.qk_norm=true",
+    "model.attention.value_embedding=true",
+    "model.embedding={norm:true,tied:true,skip:'E-',ngram_orders:[2,3],ngram_rows:97,ngram_width:8}",
+    "model.mlp.activation=relu2",
+    "model.logit_cap=2",
+)
+
 
 def tiny_config(*overrides):
     return load_config(["model=hydra_tiny", *overrides])

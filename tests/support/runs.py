@@ -9,13 +9,15 @@ from pathlib import Path
 import torch
 
 from hydralm.config.overrides import load_config, overridden_keys
+from hydralm.experiments.worker import JobSpec
 from hydralm.runs.checkpoint import latest_checkpoint
 from hydralm.runs.folder import RunFolder
-from hydralm.training.launch import train
 
 # Children are forked from a server that has done the slow imports once.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__, "hydralm.commands.train", "torch._dynamo"])
+PROCESSES.set_forkserver_preload(
+    [__name__, "hydralm.commands.train", "hydralm.training.launch", "torch._dynamo"]
+)
 
 WORDS = "the a cat dog bird sees hears chases small old red runs sleeps and then near river hill".split()  # noqa: SIM905
 
@@ -63,7 +65,7 @@ class Runs:
 
     def train(self, run_dir, *overrides):
         arguments = self.arguments(run_dir, *overrides)
-        return train(load_config(arguments), overridden_keys(arguments))
+        return JobSpec(load_config(arguments), overridden_keys(arguments)).train()
 
 
 def column(run_dir, key):

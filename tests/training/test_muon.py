@@ -158,7 +158,7 @@ def test_uneven_and_empty_shards_give_the_result_of_one_process(tmp_path):
 
 
 def test_muon_orthogonalises_each_expert_alone_and_leaves_the_rest_to_adamw():
-    trainer = make_trainer("optim=muon", "optim.weight_decay=0", "model.pattern=ME")
+    trainer = make_trainer("~optim", "optim.name=muon", "optim.weight_decay=0", "model.pattern=ME")
     before = snapshot(trainer)
     lr = trainer.step(host_batch())["lr"]
     for name in ("layers.1.mixer.module.experts.down_proj", "layers.0.mixer.module.in_proj.weight"):

@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 
 from hydralm.common.settings import SettingError
-from hydralm.config.defaults import fill_defaults
+from hydralm.config.defaults import with_defaults
 from hydralm.config.overrides import load_config
 from hydralm.model.regions import compile_model
 from hydralm.model.router import Router
 from hydralm.parallel.layout import plan_layout
 from hydralm.training import trainer
 from hydralm.training.trainer import Trainer
+from tests.support.models import EVERY_PART
 from tests.support.numerics import assert_close
 from tests.support.runs import PROCESSES, column, saved_tensors
 
@@ -32,6 +33,7 @@ MODELS = {
         "model.streams.sinkhorn_iterations=2",
     ],
     "bf16": ["model.pattern=*E", "model.moe.weights=bf16", "model.moe.balance=aux_loss"],
+    "parts": list(EVERY_PART),
     "delayed": ["model.pattern=E", "model.moe.quantise_from_step=2"],
     "frozen": ["model.pattern=*E", "model.moe.weights=mxfp4_frozen", "init_from={home}/bf16"],
 }
@@ -41,6 +43,7 @@ LAYOUTS = {
     "sharded": (2, "mxfp4", ["train.micro_batch_size=1", *RECOMPUTED]),
     "experts": (2, "mxfp4", ["parallel.ep=2", *RECOMPUTED]),
     "sharded-bf16": (2, "bf16", []),
+    "sharded-parts": (2, "parts", ["parallel.ep=2"]),
     "sharded-delayed": (2, "delayed", []),
     "sharded-frozen": (2, "frozen", []),
     "experts-frozen": (2, "frozen", ["parallel.ep=2"]),
@@ -220,7 +223,7 @@ def test_sizes_that_do_not_divide_are_refused(overrides, message):
     config = load_config(overrides)
     with pytest.raises(SettingError, match=message):
         plan_layout(config, 6)
-        fill_defaults(config, torch.device("cpu"), 6)
+        with_defaults(config, torch.device("cpu"), 6)
 
 
 def train_under_nccl(port, runs, job):

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from hydralm.config.defaults import fill_defaults
+from hydralm.config.defaults import with_defaults
 from hydralm.kernels.loss import head_cross_entropy
 from hydralm.parallel.world import World
 from hydralm.training.precompile import Precompiler, compiling_in_threads, jobs_for
@@ -15,14 +15,14 @@ from tests.support.numerics import DEVICE
 @pytest.mark.parametrize(
     ("mode", "expected"),
     [
-        ("regional", [("ME", "none"), ("*", "regional"), ("E", "regional"), ("M", "regional")]),
-        ("none", [("ME", "none"), ("*", "none")]),
-        ("full", [("ME", "none")]),
+        ("regional", [("ME*", "none"), ("*", "regional"), ("E", "regional"), ("M", "regional")]),
+        ("none", [("ME*", "none")]),
+        ("full", [("ME*", "none")]),
     ],
 )
 def test_there_is_a_job_for_our_kernels_and_one_for_each_compiled_region(mode, expected):
     config = tiny_config("model.pattern=MEME*E", f"compile={mode}")
-    jobs = jobs_for(config, fill_defaults(config, DEVICE))
+    jobs = jobs_for(with_defaults(config, DEVICE))
     assert [(job.model.pattern, job.mode) for job in jobs] == expected
 
 
@@ -49,7 +49,7 @@ def test_workers_run_once_for_each_cache(tmp_path, monkeypatch, capsys):
     config = tiny_config("model.pattern=-", "compile=none")
     for expected in (True, False):
         with closing(Precompiler(World(DEVICE))) as precompiler:
-            precompiler.start(config, fill_defaults(config, DEVICE))
+            precompiler.start(with_defaults(config, DEVICE))
             assert precompiler.running == expected
             precompiler.wait()
     assert "failed" not in capsys.readouterr().err

@@ -3,17 +3,16 @@ import math
 import pytest
 import torch
 
-from hydralm.config.defaults import fill_defaults
+from hydralm.config.defaults import with_defaults
 from hydralm.data import IGNORE_INDEX
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.regions import compile_model
+from hydralm.model.roles import roles_of
 from hydralm.model.router import Router
 from hydralm.parallel.world import World
-from hydralm.training.accumulation import micro_batches
-from hydralm.training.health import Health
+from hydralm.training.batches import micro_batches
 from hydralm.training.metrics import MetricsLog, Throughput
-from hydralm.training.passes import micro_batches
-from hydralm.training.replayer import Replayer
+from hydralm.training.schedule import rates_at
 from hydralm.training.trainer import Trainer
 from tests.support.models import build, random_batch, tiny_config
 from tests.support.numerics import DEVICE, assert_close, relative_error
@@ -21,7 +20,7 @@ from tests.support.numerics import DEVICE, assert_close, relative_error
 
 def make_trainer(*overrides, dtype=torch.float32):
     config = tiny_config("train.seq_len=24", "train.batch_size=5", "train.steps=100", *overrides)
-    return Trainer(build(config, dtype), config, fill_defaults(config, DEVICE), World(DEVICE))
+    return Trainer(build(config, dtype), with_defaults(config, DEVICE), World(DEVICE))
 
 
 def host_batch(seed=0):
@@ -46,7 +45,10 @@ def test_uneven_micro_batches_give_the_same_gradient_while_the_clip_acts(rule):
     (whole, whole_totals), (split, split_totals) = accumulate(5, *clipped), accumulate(2, *clipped)
     for name, grad in whole.items():
         assert_close(split[name], grad, 1e-4, name)
-    assert torch.equal(split_totals.load, whole_totals.load)
+    loads = [
+        [stats.load.tolist() for stats in totals.stats.values()] for totals in (split_totals, whole_totals)
+    ]
+    assert loads[0] == loads[1] and sum(loads[0][0]) == 2 * 5 * 24
     assert split_totals.tokens == 4 * 24 + 5
 
     unclipped, _ = accumulate(5, "model.m2rnn.clip=null")
@@ -55,7 +57,13 @@ def test_uneven_micro_batches_give_the_same_gradient_while_the_clip_acts(rule):
 
 
 def test_a_step_is_adamw_on_the_clipped_mean_gradient():
-    overrides = ["model.pattern=*-", "optim.clip_norm=0.1", "optim.warmup_steps=0", "optim.eps=1e-6"]
+    overrides = [
+        "~optim",
+        "model.pattern=*-",
+        "optim.clip_norm=0.1",
+        "optim.warmup_steps=0",
+        "optim.eps=1e-6",
+    ]
     trainer, model = make_trainer(*overrides), build(tiny_config(*overrides))
     matrices = [p for name, p in model.named_parameters() if p.dim() == 2 and "log_alpha" not in name]
     rest = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
@@ -97,10 +105,30 @@ def test_a_non_finite_gradient_changes_nothing(optim):
     ],
 )
 def test_schedules(schedule, expected):
-    optimizer = make_trainer("model.pattern=-", "optim.lr=1", f"optim.schedule={schedule}").optimizer
+    trainer = make_trainer("~optim", "model.pattern=-", "optim.lr=1", f"optim.schedule={schedule}")
     for step, lr in expected.items():
-        assert optimizer.schedule(step) == pytest.approx(lr)
-        assert [group["lr"].item() for group in optimizer.parts[0].param_groups] == [pytest.approx(lr)] * 2
+        assert rates_at(step, trainer.config.optim, trainer.plan).lr == pytest.approx(lr)
+
+
+def test_muons_momentum_warms_up_and_its_decay_falls_to_zero():
+    trainer = make_trainer("model.pattern=-", "optim.muon.momentum_warmup_steps=50", "optim.momentum=0.95")
+    rates = [rates_at(step, trainer.config.optim, trainer.plan) for step in (25, 50, 100)]
+    assert [each.momentum for each in rates] == pytest.approx([0.9, 0.95, 0.95])
+    assert [each.decay_scale for each in rates] == pytest.approx([0.8536, 0.5, 0], abs=1e-4)
+
+
+def test_each_role_moves_at_its_multiple_of_the_one_rate():
+    multiples = {"embedding": 7, "table": 5, "head": 3, "router": 0.5, "small": 2}
+    roles = [f"optim.roles.{kind}.lr={multiple}" for kind, multiple in multiples.items()]
+    trainer = make_trainer("model.attention.value_embedding=true", "optim.weight_decay=0", *roles)
+    before = snapshot(trainer)
+    lr = trainer.step(host_batch())["lr"]
+    moved = {}
+    for name, role in roles_of(trainer.model).items():
+        if role.kind != "matrix":  # Adam's first step is the gradient's sign
+            step = (trainer.state()[f"model.{name}"] - before[f"model.{name}"]).abs().max().item() / lr
+            moved[role.kind] = max(step, moved.get(role.kind, 0))
+    assert moved == pytest.approx(multiples, rel=1e-2)
 
 
 def test_router_biases_move_once_a_step_whatever_the_micro_batches():
@@ -195,12 +223,12 @@ def test_replayed_updates_refresh_a_copy_that_inference_made_between_steps():
 def test_replayed_health_readings_follow_the_batch_the_weights_and_the_start_of_quantising():
     overrides = ["model.pattern=RE", "model.streams.kind=dynamic", "model.moe.quantise_from_step=3"]
     trainer = make_trainer(*overrides, "optim.warmup_steps=0", dtype=torch.bfloat16)
-    direct = Health(trainer.model, Replayer(trainer.world, cuda_graphs=False))
     replayed, expected = [], []
     for step in range(1, 7):
         trainer.step(host_batch(step))
         replayed.append(trainer.health(host_batch(step)))
-        expected.append(direct.read(micro_batches(host_batch(step), 5, DEVICE)[0]))
+        (part,) = micro_batches(host_batch(step), 5, DEVICE)
+        expected.append(trainer.measure_health(part.tokens, part.doc_ids))
     torch.testing.assert_close(replayed, expected, rtol=1e-6, atol=0)
     assert ["mxfp4/error" in reading for reading in replayed] == [False] * 2 + [True] * 4
     assert len({reading["streams/similarity"].item() for reading in replayed}) == 6

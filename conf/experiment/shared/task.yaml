@@ -1,6 +1,11 @@
 # @package _global_
 # Two layers of one mixer at a time, matched to the largest, with nothing else to help them.
-defaults: [sweep, _self_]
+defaults:
+  - sweep
+  # No recipe for text: plain layers, and AdamW at one rate on a cosine.
+  - override /model: null
+  - override /optim: null
+  - _self_
 model:
   name: two_layers
   pattern: M-M-

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from hydralm.config.overrides import load_config, overridden_keys
-from hydralm.config.schema import RunConfig
+from hydralm.config.schema import RunConfig, with_changes
 from hydralm.data.named_tokenizer import named_tokenizer
 from hydralm.runs.source import adopt_architecture, open_source
 from hydralm.tasks import Task
@@ -19,12 +19,13 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[ar
     if config.init_from:
         source = open_source(config.init_from)
         config = adopt_architecture(config, source.config, overridden_keys(options.overrides))
-    if config.match.by != "none":
+    if config.match.resizes:
         from hydralm.experiments.matching import matched  # Megatron takes seconds to import
 
         config = matched(config, reference=None)
     if config.task.name and not config.init_from:
-        config.model.vocab_size = Task(config.task, None).tokenizer.vocab_size
+        config = with_changes(config, {"model.vocab_size": Task(config.task, None).tokenizer.vocab_size})
     elif config.data.tokenizer and not config.init_from:
-        config.model.vocab_size = named_tokenizer(config.data.tokenizer, config.data.eod_token).vocab_size
+        tokenizer = named_tokenizer(config.data.tokenizer, config.data.eod_token)
+        config = with_changes(config, {"model.vocab_size": tokenizer.vocab_size})
     return options, config
