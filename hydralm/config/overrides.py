@@ -103,6 +103,7 @@ def _unknown_key(key: str) -> SettingError:
     section = key.rpartition(".")[0]
     siblings = [name for name in known if name.rpartition(".")[0] == section]
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    same_leaf = [name for name in same_leaf if not name.startswith("optim.roles.")]
     if close := same_leaf[:3] or difflib.get_close_matches(key, known, n=1, cutoff=0.85):
         return SettingError(f"{key} is not a setting. Did you mean {' or '.join(close)}?")
     hint = (

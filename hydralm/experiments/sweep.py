@@ -126,14 +126,18 @@ def _claim(job: Job, locks: ExitStack) -> str | None:
 
 
 def _attempt(job: Job, spec: JobSpec | SettingError, group: SweepGroup) -> None:
-    if isinstance(spec, SettingError):
-        console.print(f"error: {spec}")
-        if group.leads:
-            job.record_end("failed", str(spec))
-        return
     sweep = job.path.parent
-    place = {"run_dir": str(job.path), "logger.group": spec.config.logger.group or sweep.name}
-    spec = replace(spec, config=with_changes(spec.config, place))
+    try:
+        if isinstance(spec, SettingError):
+            raise spec
+        place = {"run_dir": str(job.path), "logger.group": spec.config.logger.group or sweep.name}
+        spec = replace(spec, config=with_changes(spec.config, place))
+        spec.check()
+    except SettingError as error:
+        console.print(f"error: {error}")
+        if group.leads:
+            job.record_end("failed", str(error))
+        return
     if (stop_signal := run_apart(job, spec, group)) is not None:
         console.print(f"The sweep in {sweep} is stopped. The same command resumes it.")
         sys.exit(128 + stop_signal)

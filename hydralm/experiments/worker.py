@@ -31,18 +31,25 @@ class JobSpec:
     overridden: set[str]  # the keys that the user set
     reference: RunConfig | None = None  # whose cost `match` aims for
 
+    @property
+    def resumes(self) -> bool:
+        return bool(self.config.run_dir and list_checkpoints(RunFolder(self.config.run_dir).checkpoints))
+
+    def check(self) -> None:
+        """Refuse bad settings early, unless a stored model is about to replace the preset's."""
+        if not (self.resumes or self.config.init_from):
+            self.config.check()
+
     def train(self) -> dict[str, Any]:
         config = self.config
         load_plugins(config.plugins)
-        resumes = bool(config.run_dir and list_checkpoints(RunFolder(config.run_dir).checkpoints))
-        if not (resumes or config.init_from):  # those replace the preset's model with a stored one
-            config.check()
+        self.check()
         # Megatron takes seconds to import, and the process that runs a sweep has no use for it.
         from hydralm.experiments.matching import matched
         from hydralm.training.launch import train
         from hydralm.training.setup import Request
 
-        if config.match.resizes and not resumes:
+        if config.match.resizes and not self.resumes:
             config = matched(config, self.reference)
         return train(Request(config, self.overridden, _fit_micro_batch))
 
