@@ -1,12 +1,14 @@
 """Check and time the benchmark cases on a GPU, beside the torch fallback and any installed peer.
 
-step_base takes the overrides of `train` after its name, in the same quotes: 'step_base compile=none'.
+The step and generate cases take the overrides of `train` after the name, in the same quotes:
+'step_base compile=none'.
 """
 
 import argparse
 import gc
 import importlib
 import json
+import math
 import pkgutil
 import sys
 import time
@@ -19,7 +21,8 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import benchmarks
-from benchmarks.harness import Workload, measure
+from benchmarks.harness import DEVICE, Run, Workload
+from hydralm.common.timing import milliseconds
 
 
 def find_cases() -> dict[str, Callable[..., Workload]]:
@@ -28,18 +31,29 @@ def find_cases() -> dict[str, Callable[..., Workload]]:
     return {name: build for module in modules for name, build in getattr(module, "CASES", {}).items()}
 
 
+def measure(run: Run, *, graphed: bool, cold_l2: bool) -> dict[str, float]:
+    """The peak is above what was allocated before the run."""
+    run()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    peak = torch.cuda.max_memory_allocated() - before
+    ms = milliseconds(run, DEVICE, capture_below_ms=math.inf if graphed else 0, least_runs=5, cold_l2=cold_l2)
+    return {"ms": ms, "peak_mib": peak / 2**20}
+
+
 def time_case(workload: Workload, compare: bool) -> dict[str, float]:
     started = time.perf_counter()
     workload.ours()
     torch.cuda.synchronize()
     first_call = {"first_call_s": time.perf_counter() - started}
     workload.check()
-    result = measure(workload.ours, graphed=workload.graphed, cold_l2=workload.cold_l2)._asdict() | first_call
+    result = measure(workload.ours, graphed=workload.graphed, cold_l2=workload.cold_l2) | first_call
     for name, run in [("torch", workload.fallback), ("peer", workload.peer)]:
         if compare and run is not None:
             # Only our kernels promise to be capturable.
             timing = measure(run, graphed=False, cold_l2=workload.cold_l2)
-            result |= {f"{name}_ms": timing.ms, f"{name}_peak_mib": timing.peak_mib}
+            result |= {f"{name}_{key}": value for key, value in timing.items()}
     return result
 
 

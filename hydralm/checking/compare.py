@@ -8,16 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hydralm.checking.timing import milliseconds
+from hydralm.common.comparison import TOLERANCES, Tolerance, relative_error
+from hydralm.common.timing import milliseconds
 from hydralm.kernels.backend import BackendError
 from hydralm.kernels.description import Case, MicroBatch, Tensors
 
 OUTPUT = "output"
-# The most ‖error‖ / ‖reference‖ of an output, and of a gradient.
-TOLERANCES = {torch.bfloat16: (1e-2, 2e-2), torch.float32: (1e-4, 1e-4)}
 WIDER = {torch.bfloat16: torch.float32, torch.float32: torch.float64}
 # The reference keeps far more than the kernels do, so it takes only as many rows at once as make this.
 REFERENCE_TOKENS = 4096
+# A longer run is not worth capturing: it has either few launches for its length, or far too many.
+LONGEST_CAPTURED_MS = 100
 
 
 class Result(NamedTuple):
@@ -36,17 +37,14 @@ class Result(NamedTuple):
 
 def check_case(case: Case, batch: MicroBatch, compile_fallback: bool = False) -> Iterator[Result]:
     """The torch backend's result, and then each GPU backend's."""
-    expected = _reference(case, batch)
-    limits = (0.0, 0.0) if case.exact else TOLERANCES[batch.dtype]
-    tensors, fallback_ms = {**case.rows, **case.weights}, None
+    expected, fallback_ms = reference(case, batch), None
+    if compile_fallback:
+        torch.compiler.reset()  # all cases share one function, which Dynamo would compile only so often
     for backend in ("torch", *case.gpu_backends):
-        forward = functools.partial(case.run, backend=backend)  # type: ignore[call-arg]
-        if backend == "torch" and compile_fallback and not case.exact:
-            forward = torch.compile(forward, dynamic=False)  # type: ignore[assignment]
-        run = functools.partial(_results, forward, tensors, case.d_output)
+        run = runner(case, backend, compiled=backend == "torch" and compile_fallback and not case.exact)
         try:
-            errors = {name: relative_error(got, expected[name]) for name, got in run().items()}
-            ms = milliseconds(run, batch.device)
+            errors = errors_of(run(), expected)
+            ms = milliseconds(run, batch.device, capture_below_ms=LONGEST_CAPTURED_MS)
         except BackendError as error:
             yield Result(case.name, backend, "skipped", {}, note=str(error).partition(". Use ")[0])
         except Exception as error:  # one broken kernel must not hide the others' results
@@ -56,24 +54,33 @@ def check_case(case: Case, batch: MicroBatch, compile_fallback: bool = False) ->
             if batch.device.type == "cuda":
                 torch.cuda.synchronize()  # raises if the failure has left the GPU unusable
         else:
-            wrong = [name for name, error in errors.items() if not error <= limits[name != OUTPUT]]
-            note = ", ".join(f"{name} exceeds {limits[name != OUTPUT]:g}" for name in wrong)
-            yield Result(case.name, backend, "mismatch" if wrong else "ok", errors, ms, fallback_ms, note)
+            note = excesses(errors, Tolerance(0.0, 0.0) if case.exact else TOLERANCES[batch.dtype])
+            yield Result(case.name, backend, "mismatch" if note else "ok", errors, ms, fallback_ms, note)
             fallback_ms = ms if backend == "torch" else fallback_ms
 
 
-def relative_error(got: Tensor, expected: Tensor) -> float:
-    """Infinite for a NaN or a wrong shape, and the absolute error where zeros are expected."""
-    if got.shape != expected.shape:
-        return math.inf
-    expected = expected if expected.is_floating_point() else expected.float()
-    error = (got.to(expected.dtype) - expected).norm().item() / (expected.norm().item() or 1.0)
-    return math.inf if math.isnan(error) else error
+def errors_of(got: Tensors, expected: Tensors) -> dict[str, float]:
+    """A NaN counts as infinite, so that it ranks as the worst."""
+    errors = {name: relative_error(got[name], tensor) for name, tensor in expected.items()}
+    return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
 
 
-def _results(
-    forward: Callable[[Tensors], Tensor], tensors: Tensors, d_output: Tensor | None
-) -> dict[str, Tensor]:
+def excesses(errors: dict[str, float], tolerance: Tolerance) -> str:
+    limits = {name: tolerance.output if name == OUTPUT else tolerance.gradient for name in errors}
+    return ", ".join(f"{name} exceeds {limit:g}" for name, limit in limits.items() if errors[name] > limit)
+
+
+def runner(case: Case, backend: str, *, compiled: bool = False) -> Callable[[], Tensors]:
+    """A function that gives the case's output and gradients on one backend."""
+
+    def forward(tensors: Tensors) -> Tensor:
+        return case.run(tensors, backend)
+
+    run = torch.compile(forward, dynamic=False, fullgraph=backend != "torch") if compiled else forward
+    return functools.partial(differentiate, run, {**case.rows, **case.weights}, case.d_output)
+
+
+def differentiate(forward: Callable[[Tensors], Tensor], tensors: Tensors, d_output: Tensor | None) -> Tensors:
     if d_output is None:
         with torch.no_grad():
             return {OUTPUT: forward(tensors)}
@@ -85,21 +92,21 @@ def _results(
     return {OUTPUT: output.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
-def _reference(case: Case, batch: MicroBatch) -> dict[str, Tensor]:
+def reference(case: Case, batch: MicroBatch) -> Tensors:
     def widened(tensor: Tensor) -> Tensor:
         return tensor.to(WIDER[batch.dtype]) if tensor.is_floating_point() and not case.exact else tensor
 
     weights = {name: widened(weight) for name, weight in case.weights.items()}
     rows, at_once = len(next(iter(case.rows.values()))), max(1, REFERENCE_TOKENS // batch.seq_len)
-    pieces: dict[str, list[Tensor]] = {}
+    chunks: dict[str, list[Tensor]] = {}
     sums: dict[str, Tensor] = {}
     for start in range(0, rows, at_once):
         some = slice(start, start + at_once)
         tensors = weights | {name: widened(tensor[some]) for name, tensor in case.rows.items()}
         d_output = case.d_output[some] if case.d_output is not None and case.d_output.dim() else case.d_output
-        for name, piece in _results(lambda t: case.run(t, "torch"), tensors, d_output).items():
-            if name in weights or piece.dim() == 0:
-                sums[name] = sums.get(name, 0) + piece
+        for name, chunk in differentiate(lambda t: case.run(t, "torch"), tensors, d_output).items():
+            if name in weights or chunk.dim() == 0:
+                sums[name] = sums.get(name, 0) + chunk
             else:
-                pieces.setdefault(name, []).append(piece)
-    return sums | {name: torch.cat(parts) for name, parts in pieces.items()}
+                chunks.setdefault(name, []).append(chunk)
+    return sums | {name: torch.cat(parts) for name, parts in chunks.items()}

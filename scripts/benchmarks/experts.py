@@ -1,103 +1,68 @@
 """The experts' cases. Each includes the routing sort; the peer is bf16 `torch._grouped_mm`, compiled."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import OUTPUT_TOLERANCE, Workload, require_close, require_training_close
+from benchmarks.harness import DEVICE, WIDTH, Workload, example, micro_batch, with_rows, workload
+from hydralm.common.comparison import assert_close
+from hydralm.kernels.description import Tensors
 from hydralm.model.expert_bank import ExpertBank
 
-EXPERTS, TOP_K = 32, 4
+EXPERTS, TOP_K, HIDDEN = 32, 4, 512
+SHAPE = {"experts": EXPERTS, "top_k": TOP_K, "scale_rule": "even"}
 
 
-def make_banks(width: int, hidden: int, weights: str) -> tuple[ExpertBank, ExpertBank]:
-    """Ours, and the same weights on the torch backend."""
-    with torch.device("cuda"):
-        ours, plain = (
-            ExpertBank(EXPERTS, width, hidden, weights=weights, backend=b) for b in ("auto", "torch")
-        )
-    plain.load_state_dict(ours.state_dict())
-    return ours, plain
+def _grouped_mm(tensors: Tensors) -> Tensor:
+    x, expert_ids, gates = (tensors[name].flatten(0, 1) for name in ("x", "expert_ids", "gates"))
+    sorted_ids, order = expert_ids.flatten().sort()
+    ends = torch.searchsorted(sorted_ids, torch.arange(EXPERTS, device=x.device), right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x[order // TOP_K], tensors["gate_up"].mT, ends).chunk(2, dim=-1)
+    rows = torch._grouped_mm(F.silu(gate) * up, tensors["down"].mT, ends)
+    y = (rows[order.argsort()].unflatten(0, gates.shape) * gates[..., None]).sum(1)
+    return y.to(x.dtype).view_as(tensors["x"])
 
 
-def make_peer(width: int, hidden: int) -> tuple[Callable[..., Tensor], list[Tensor]]:
-    shapes = ((EXPERTS, 2 * hidden, width), (EXPERTS, width, hidden))
-    gate_up, down = (
-        (torch.randn(shape, device="cuda") * 0.02).bfloat16().requires_grad_() for shape in shapes
-    )
-
-    def peer(x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
-        sorted_ids, order = expert_ids.flatten().sort()
-        ends = torch.searchsorted(
-            sorted_ids, torch.arange(EXPERTS, device="cuda"), right=True, out_int32=True
-        )
-        gate, up = torch._grouped_mm(x[order // TOP_K], gate_up.mT, ends).chunk(2, dim=-1)
-        rows = torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
-        return (rows[order.argsort()].unflatten(0, gates.shape) * gates[..., None]).sum(1).to(x.dtype)
-
-    return torch.compile(peer), [gate_up, down]
+def _peer_weights(width: int, hidden: int) -> Tensors:
+    sizes = {"gate_up": (EXPERTS, 2 * hidden, width), "down": (EXPERTS, width, hidden)}
+    normal = partial(torch.normal, 0, 0.02, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+    return {name: normal(size) for name, size in sizes.items()}
 
 
 def training(weights: str, skew: float = 0.0) -> Workload:
     """With `skew`, an expert's popularity falls as its rank to that power."""
-    tokens, width, hidden = 4 * 4096, 1024, 512
-    ours, plain = make_banks(width, hidden, weights)
-    x, grad_y = torch.randn(2, tokens, width, device="cuda", dtype=torch.bfloat16).unbind()
-    popularity = (torch.randperm(EXPERTS, device="cuda") + 1.0) ** -skew
-    expert_ids = popularity.expand(tokens, -1).multinomial(TOP_K)
-    gates = torch.rand(tokens, TOP_K, device="cuda")
-
-    def step(model: Callable[..., Tensor], parameters: list[Tensor], x: Tensor = x) -> list[Tensor]:
-        leaves = [x.detach().requires_grad_(), gates.detach().requires_grad_()]
-        y = model(leaves[0], expert_ids, leaves[1])
-        return [y.detach(), *torch.autograd.grad(y, leaves + parameters, grad_y.to(y.dtype))]
-
-    def check() -> None:
-        names = ("y", "x", "gates", "gate_up", "down")
-        got = dict(zip(names, step(ours, list(ours.parameters())), strict=False))
-        expected = dict(zip(names, step(plain, list(plain.parameters()), x.float()), strict=False))
-        require_training_close(got, expected)
-
-    return Workload(
-        ours=partial(step, ours, list(ours.parameters())),
-        check=check,
-        fallback=partial(step, torch.compile(plain), list(plain.parameters())),
-        peer=partial(step, *make_peer(width, hidden)),
-    )
-
-
-def repacking() -> Workload:
-    ours, plain = make_banks(1024, 512, "mxfp4")
-
-    def check() -> None:
-        require_close(dict(ours.named_buffers()), dict(plain.named_buffers()), 0.0)
-
-    return Workload(ours=ours.repack, check=check, fallback=plain.repack)
+    batch = micro_batch()
+    case = example("experts", batch, **SHAPE, width=WIDTH, hidden=HIDDEN, weights=weights)
+    popularity = (torch.randperm(EXPERTS, device=DEVICE) + 1.0) ** -skew
+    expert_ids = popularity.expand(batch.rows * batch.seq_len, -1).multinomial(TOP_K)
+    case = with_rows(case, expert_ids=expert_ids.unflatten(0, (batch.rows, -1)))
+    return workload(case, batch, peer=torch.compile(_grouped_mm), peer_weights=_peer_weights(WIDTH, HIDDEN))
 
 
 def decoding(tokens: int, experts_hit: int) -> Workload:
-    width = 2880
-    ours, plain = make_banks(width, width, "mxfp4_frozen")
+    batch, width = micro_batch(tokens, 1), 2880
     expert_ids = torch.empty(0)
     while len(expert_ids.unique()) != experts_hit:
-        expert_ids = torch.rand(tokens, EXPERTS).topk(TOP_K).indices
-    x = torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16)
-    routing = (expert_ids.cuda(), torch.rand(tokens, TOP_K, device="cuda"))
+        expert_ids = torch.rand(tokens, 1, EXPERTS).topk(TOP_K).indices
+    case = example("experts", batch, **SHAPE, width=width, hidden=width, weights="mxfp4_frozen")
+    case = replace(with_rows(case, expert_ids=expert_ids.to(DEVICE)), d_output=None)
+    peer, weights = torch.compile(_grouped_mm), _peer_weights(width, width)
+    return replace(workload(case, batch, "cuda", peer=peer, peer_weights=weights), cold_l2=True)
 
-    def run(model: Callable[..., Tensor], x: Tensor = x) -> Tensor:
-        with torch.no_grad():
-            return model(x, *routing)
 
-    return Workload(
-        ours=partial(run, ours),
-        check=lambda: require_close({"y": run(ours)}, {"y": run(plain, x.float())}, OUTPUT_TOLERANCE),
-        fallback=partial(run, torch.compile(plain)),
-        peer=partial(run, make_peer(width, width)[0]),
-        cold_l2=True,
-    )
+def repacking() -> Workload:
+    with DEVICE:
+        ours, plain = (ExpertBank(EXPERTS, WIDTH, HIDDEN, backend=name) for name in ("auto", "torch"))
+    plain.load_state_dict(ours.state_dict())
+
+    def check() -> None:
+        for name, expected in plain.named_buffers():
+            assert_close(ours.get_buffer(name), expected, 0.0, name)
+
+    return Workload(ours.repack, check, plain.repack)
 
 
 CASES = {

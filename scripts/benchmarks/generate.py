@@ -1,10 +1,11 @@
-"""One token of hydra_base at batch 1: the whole step, sampling and the token's way to the host included."""
+"""One token of step_base's model at batch 1, with sampling and the token's way to the host."""
 
 import functools
 
 import torch
 
-from benchmarks.harness import MODEL_TOLERANCE, Workload, require_close
+from benchmarks.harness import BASE_MODEL, DEVICE, MODEL_TOLERANCE, Workload
+from hydralm.common.comparison import assert_close
 from hydralm.config.overrides import load_config
 from hydralm.inference.decoder import Decoder
 from hydralm.inference.loading import build_model
@@ -19,14 +20,13 @@ SAMPLING = Sampling(temperature=0.8, top_k=50, top_p=0.95, seed=0)
 
 def _model(config: ModelConfig, kernels: KernelConfig) -> HydraLM:
     """Seeded random weights, as `hydralm.load` would hold them."""
-    device = torch.device("cuda")
-    untrained = meta_model(config, kernels, device)
-    untrained.initialise(device, seed=0)
-    return build_model(config, untrained.state_dict(), device, kernels)
+    untrained = meta_model(config, kernels, DEVICE)
+    untrained.initialise(DEVICE, seed=0)
+    return build_model(config, untrained.state_dict(), DEVICE, kernels)
 
 
 def generate(*overrides: str, compile: bool = True) -> Workload:
-    config = load_config(["model=hydra_base", *overrides])
+    config = load_config([*BASE_MODEL, *overrides])
     fallbacks = load_config(["kernels=torch"]).kernels
     model, reference = _model(config.model, config.kernels), _model(config.model, fallbacks)
     prompt = torch.randint(config.model.vocab_size, (PROMPT_TOKENS,)).tolist()
@@ -40,7 +40,7 @@ def generate(*overrides: str, compile: bool = True) -> Workload:
         tokens, logits = zip(*steps, strict=True)
         text = torch.tensor([[*prompt, *tokens[:-1]]], device=reference.device)
         expected = reference(text, state=reference.new_state(*text.shape))[0, -CHECKED_STEPS:]
-        require_close({"logits": torch.cat(logits)}, {"logits": expected}, MODEL_TOLERANCE)
+        assert_close(torch.cat(logits), expected, MODEL_TOLERANCE, "logits")
 
     ours, fallback = new_decoder(model), new_decoder(reference)
     for decoder in (ours, fallback):

@@ -1,84 +1,102 @@
-"""What a benchmark case is, and how it is checked and timed."""
+"""What a benchmark case is, and how one is made from the table of ops."""
 
-import statistics
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from hydralm.checking.compare import differentiate, errors_of, excesses, reference, runner
+from hydralm.common.comparison import TOLERANCES
+from hydralm.kernels.description import Case, MicroBatch, Tensors
+from hydralm.kernels.registry import OPS
 
 Run = Callable[[], object]
 
-# bf16 results against a reference in higher precision.
-OUTPUT_TOLERANCE = 1e-2
-GRADIENT_TOLERANCE = 2e-2
+DEVICE = torch.device("cuda")
+ROWS, SEQ_LEN, WIDTH = 4, 4096, 1024
+DOCUMENT_TOKENS = 300  # the mean, in a packed case
+TOLERANCE = TOLERANCES[torch.bfloat16]
 # Both sides round to bf16 in each of 32 sublayers, and a near tie may route a token another way.
 MODEL_TOLERANCE = 5e-2
 
-L2_FLUSH_BYTES = 256 * 2**20
+# The model of step_base and generate_base is a fixed workload, whatever the presets become.
+BASE_MODEL = (
+    "~model",
+    f"model.pattern={'MEMEMEREMEMEME*E' * 2}",
+    "model.width=1024",
+    "model.vocab_size=32768",
+    "model.streams={kind: dynamic, n: 4}",
+    "model.mamba={rank: 4, state_size: 128, head_dim: 64}",
+    "model.m2rnn={heads: 64, key_dim: 64, value_dim: 16}",
+    "model.attention={heads: 8, kv_heads: 2, head_dim: 128, rope: false}",
+    "model.moe={experts: 32, width: 512, top_k: 4, shared_width: 512, weights: mxfp4}",
+    "model.mlp={width: 2560}",
+)
 
 
-@dataclass
+@dataclasses.dataclass
 class Workload:
     """One case with its inputs made. A case module maps names to factories of these, in `CASES`."""
 
     ours: Run
-    check: Run  # raises unless `ours` matches the reference: see `require_close`
+    check: Run  # raises unless `ours` matches the reference
     fallback: Run | None = None  # the torch backend, compiled
     peer: Run | None = None  # None when the peer's package is not installed
     graphed: bool = True  # replay a CUDA graph, so that the host's speed does not count
     cold_l2: bool = False
 
 
-class Timing(NamedTuple):
-    ms: float
-    peak_mib: float  # above what was allocated before the run
+def micro_batch(rows: int = ROWS, seq_len: int = SEQ_LEN, packed: bool = False) -> MicroBatch:
+    return MicroBatch(rows, seq_len, DEVICE, torch.bfloat16, seq_len / DOCUMENT_TOKENS if packed else 0)
 
 
-def require_close(got: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> None:
-    for name, reference in expected.items():
-        error = ((got[name].float() - reference.float()).norm() / reference.float().norm()).item()
-        if not error <= tolerance:
-            raise AssertionError(f"{name}: relative error {error:.3g} exceeds {tolerance:.3g}")
+def example(op: str, batch: MicroBatch, **shape: Any) -> Case:
+    """The op's first case. Rows of one document have no ids, as a caller would pass none."""
+    case = next(iter(OPS[op].cases(shape, batch)))
+    rows = {name: tensor for name, tensor in case.rows.items() if name != "doc_ids" or batch.boundaries}
+    return dataclasses.replace(case, rows=rows)
 
 
-def require_training_close(got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    """The output is "y", and all else is a gradient."""
-    require_close(got, {"y": expected["y"]}, OUTPUT_TOLERANCE)
-    require_close(got, expected, GRADIENT_TOLERANCE)
+def with_rows(case: Case, **rows: Tensor) -> Case:
+    return dataclasses.replace(case, rows={**case.rows, **rows})
 
 
-def measure(run: Run, *, graphed: bool = True, cold_l2: bool = False, seconds: float = 0.3) -> Timing:
-    """The median time by CUDA events, over about `seconds` and at least five runs."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        peak = torch.cuda.max_memory_allocated() - before
-    torch.cuda.synchronize()
-    if graphed:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
-            run()
-        run = graph.replay
-    flush = torch.zeros(L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda") if cold_l2 else None
-    estimate = min(_milliseconds(run, 2, flush))
-    repeats = max(5, min(200, int(1e3 * seconds / estimate)))
-    return Timing(statistics.median(_milliseconds(run, repeats, flush)), peak / 2**20)
+def workload(
+    case: Case,
+    batch: MicroBatch,
+    backend: str = "auto",
+    *,
+    compiled: bool = False,
+    peer: Callable[[Tensors], Tensor] | None = None,
+    peer_weights: Tensors | None = None,
+) -> Workload:
+    """`peer` takes the case's tensors, or its rows and `peer_weights`."""
+    ours = runner(case, backend, compiled=compiled)
+
+    def check() -> None:
+        errors = errors_of(ours(), reference(case, batch))
+        if wrong := excesses(errors, TOLERANCE):
+            raise AssertionError(f"{wrong}; the relative errors are {errors}")
+
+    tensors = {**case.rows, **(peer_weights or case.weights)}
+    peers_run = partial(differentiate, peer, tensors, case.d_output) if peer else None
+    return Workload(ours, check, runner(case, "torch", compiled=True), peers_run)
 
 
-def _milliseconds(run: Run, repeats: int, flush: Tensor | None) -> list[float]:
-    spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-    for start, end in spans:
-        if flush is not None:
-            # A read evicts without leaving dirty lines, whose write-back the run would pay for.
-            flush.view(torch.int32).max()
-        start.record()
-        run()
-        end.record()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in spans]
+def layer_workload(make: Callable[..., nn.Module], backend: str) -> Workload:
+    """A compiled layer at its initial weights, projections included, on packed documents."""
+    batch = micro_batch(packed=True)
+    with batch.device:
+        layers = {name: make(backend=name) for name in ("torch", backend)}
+    weights = dict(layers["torch"].named_parameters())
+
+    def run(t: Tensors, name: str) -> Tensor:
+        return functional_call(layers[name], {key: t[key] for key in weights}, (t["x"], t["doc_ids"]))
+
+    rows = {"x": batch.activation(WIDTH), "doc_ids": batch.doc_ids()}
+    case = Case("layer", (backend,), run, rows, weights, batch.noise(WIDTH))
+    return workload(case, batch, backend, compiled=True)

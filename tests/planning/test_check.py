@@ -89,7 +89,7 @@ def test_every_custom_op_that_training_runs_is_in_some_case(streams):
 @pytest.fixture
 def briefly(monkeypatch):
     """Untimed and, without a GPU, on the torch backend alone: the interpreter would take minutes."""
-    monkeypatch.setattr(compare, "milliseconds", lambda *_: 1.0)
+    monkeypatch.setattr(compare, "milliseconds", lambda *_, **__: 1.0)
     if DEVICE.type == "cpu":
         monkeypatch.setattr("hydralm.kernels.backend._interpreting", lambda: False)
 
