@@ -51,6 +51,7 @@ class Case:
     weights: Tensors = field(default_factory=dict)
     d_output: Tensor | None = None
     exact: bool = False  # every backend must give the same bytes
+    widens: bool = True  # if not, the reference is in the same precision
 
 
 class Efficiency(NamedTuple):

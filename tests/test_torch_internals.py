@@ -63,3 +63,26 @@ def test_the_fake_world():
         "torch.distributed.all_reduce(torch.ones(1)); assert torch.distributed.get_world_size() == 8"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_tracing_gives_both_graphs_and_compiling_saves_less():
+    def function(x, weight):
+        return (x @ weight).sin().sin().where(x > 0, 0)
+
+    operands = [torch.empty(4, 4, device="meta", requires_grad=True) for _ in range(2)]
+    saved = []
+    for compiled in (False, True):
+        forward, backward, results = torch_internals.trace_training(function, *operands, compiled=compiled)
+        assert results == 1
+        assert len(backward.find_nodes(op="call_function", target=torch.ops.aten.mm.default)) == 2
+        saved.append(len(forward.output_node().args[0]) - results)
+    assert saved[0] > saved[1] > 0
+
+
+def test_flash_attention_has_a_fake_and_trees_are_walked():
+    q = torch.empty(2, 3, 5, 16, device="meta")
+    assert torch_internals.flash_attention(q, q, q).shape == q.shape
+    assert torch_internals.tree_leaves(torch_internals.tree_map_only(int, str, (1, {"a": [2.0]}))) == [
+        "1",
+        2.0,
+    ]

@@ -1,1 +1,1 @@
-"""Every op's backends against its reference, on this device and at one model's shapes."""
+"""`hydralm check`: every backend against its reference, and every mixer against what a mixer must do."""

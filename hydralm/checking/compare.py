@@ -12,6 +12,7 @@ from hydralm.common.comparison import TOLERANCES, Tolerance, relative_error
 from hydralm.common.timing import milliseconds
 from hydralm.kernels.backend import BackendError
 from hydralm.kernels.description import Case, MicroBatch, Tensors
+from hydralm.model.mixer import CannotDecode
 
 OUTPUT = "output"
 WIDER = {torch.bfloat16: torch.float32, torch.float32: torch.float64}
@@ -35,33 +36,41 @@ class Result(NamedTuple):
         return self.status in ("ok", "skipped")
 
 
+def attempt(name: str, backend: str, device: torch.device, check: Callable[[], Result]) -> Result:
+    """An error becomes a result, so that one broken kernel or mixer does not hide the others' results."""
+    try:
+        return check()
+    except (BackendError, CannotDecode) as error:
+        return Result(name, backend, "skipped", {}, note=str(error).partition(". Use ")[0])
+    except Exception as error:
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # raises if the failure has left the GPU unusable
+        spared = backend == "torch" and isinstance(error, torch.OutOfMemoryError)
+        note = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+        return Result(name, backend, "skipped" if spared else "failed", {}, note=note)
+
+
 def check_case(case: Case, batch: MicroBatch, compile_fallback: bool = False) -> Iterator[Result]:
     """The torch backend's result, and then each GPU backend's."""
-    expected, fallback_ms = reference(case, batch), None
+    expected, fallback_ms = functools.cache(lambda: reference(case, batch)), None
     if compile_fallback:
         torch.compiler.reset()  # all cases share one function, which Dynamo would compile only so often
-    for backend in ("torch", *case.gpu_backends):
+
+    def check(backend: str) -> Result:
         run = runner(case, backend, compiled=backend == "torch" and compile_fallback and not case.exact)
-        try:
-            errors = errors_of(run(), expected)
-            ms = milliseconds(run, batch.device, capture_below_ms=LONGEST_CAPTURED_MS)
-        except BackendError as error:
-            yield Result(case.name, backend, "skipped", {}, note=str(error).partition(". Use ")[0])
-        except Exception as error:  # one broken kernel must not hide the others' results
-            spared = backend == "torch" and isinstance(error, torch.OutOfMemoryError)
-            note = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
-            yield Result(case.name, backend, "skipped" if spared else "failed", {}, note=note)
-            if batch.device.type == "cuda":
-                torch.cuda.synchronize()  # raises if the failure has left the GPU unusable
-        else:
-            note = excesses(errors, Tolerance(0.0, 0.0) if case.exact else TOLERANCES[batch.dtype])
-            yield Result(case.name, backend, "mismatch" if note else "ok", errors, ms, fallback_ms, note)
-            fallback_ms = ms if backend == "torch" else fallback_ms
+        errors = errors_of(run(), expected())
+        ms = milliseconds(run, batch.device, capture_below_ms=LONGEST_CAPTURED_MS)
+        note = excesses(errors, Tolerance(0.0, 0.0) if case.exact else TOLERANCES[batch.dtype])
+        return Result(case.name, backend, "mismatch" if note else "ok", errors, ms, fallback_ms, note)
+
+    for backend in ("torch", *case.gpu_backends):
+        yield (result := attempt(case.name, backend, batch.device, functools.partial(check, backend)))
+        fallback_ms = result.ms if backend == "torch" else fallback_ms
 
 
 def errors_of(got: Tensors, expected: Tensors) -> dict[str, float]:
     """A NaN counts as infinite, so that it ranks as the worst."""
-    errors = {name: relative_error(got[name], tensor) for name, tensor in expected.items()}
+    errors = {name: relative_error(tensor, expected[name]) for name, tensor in got.items()}
     return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
 
 
@@ -94,7 +103,11 @@ def differentiate(forward: Callable[[Tensors], Tensor], tensors: Tensors, d_outp
 
 def reference(case: Case, batch: MicroBatch) -> Tensors:
     def widened(tensor: Tensor) -> Tensor:
-        return tensor.to(WIDER[batch.dtype]) if tensor.is_floating_point() and not case.exact else tensor
+        return (
+            tensor.to(WIDER[batch.dtype])
+            if tensor.is_floating_point() and case.widens and not case.exact
+            else tensor
+        )
 
     weights = {name: widened(weight) for name, weight in case.weights.items()}
     rows, at_once = len(next(iter(case.rows.values()))), max(1, REFERENCE_TOKENS // batch.seq_len)

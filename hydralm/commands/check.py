@@ -1,4 +1,4 @@
-"""Compare every backend of a model's ops with plain PyTorch, on this device and at the model's shapes."""
+"""Compare a model's kernels with plain PyTorch and test each of its mixers, on this device."""
 
 import argparse
 import sys
@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import torch
 
-from hydralm.checking.cases import MicroBatch, cases_of
-from hydralm.checking.compare import OUTPUT, WIDER, Result, check_case
+from hydralm.checking.compare import OUTPUT, WIDER, Result
 from hydralm.commands.arguments import parse
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.files import to_json
 from hydralm.config.defaults import Plan, pick_device, with_defaults
+from hydralm.kernels.description import MicroBatch
 
-ROW = "{:<16}{:<9}{:<10}{:>8}{:>10} {:<11}{:>9}{:>10}  {}"
-HEADINGS = ("op", "backend", "result", "output", "gradient", "(worst)", "ms", "torch ms", "")
+ROW = "{:<31} {:<9}{:<10}{:>8}{:>10} {:<11}{:>9}{:>10}  {}"
+HEADINGS = ("check", "backend", "result", "output", "gradient", "(worst)", "ms", "torch ms", "")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -25,9 +25,11 @@ def main(arguments: Sequence[str]) -> None:
     )
     options, config = parse(parser, arguments)
     device = pick_device(config.device)
-    plan = Plan.of(with_defaults(config, device))
+    config = with_defaults(config, device)
+    plan = Plan.of(config)
 
     # Megatron takes seconds to import: mistakes come first.
+    from hydralm.checking.suite import check_model
     from hydralm.model.stack import meta_model
     from hydralm.training.display import device_name
 
@@ -37,7 +39,7 @@ def main(arguments: Sequence[str]) -> None:
     console.print(
         f"{config.model.name} on {device_name(device)}: "
         f"{batch.rows} × {batch.seq_len} tokens in {batch.dtype}.\n"
-        f"Errors are relative to the torch backend in {WIDER[batch.dtype]}. "
+        f"An op's errors are relative to its torch backend in {WIDER[batch.dtype]}. "
         f"Its times are {'compiled' if options.compiled else 'without compilation'}.\n"
     )
     show = (lambda _: None) if options.json else (lambda line: print(line.rstrip(), flush=True))
@@ -45,10 +47,9 @@ def main(arguments: Sequence[str]) -> None:
     torch.manual_seed(config.seed)
     results = []
     try:
-        for case in cases_of(model, batch):
-            for result in check_case(case, batch, options.compiled):
-                show(_row(result))
-                results.append(result)
+        for result in check_model(model, config.optim, batch, options.compiled):
+            show(_row(result))
+            results.append(result)
     except torch.OutOfMemoryError:
         raise UserError("The GPU is out of memory. Lower train.micro_batch_size or train.seq_len.") from None
     except torch.AcceleratorError as error:

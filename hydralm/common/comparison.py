@@ -24,6 +24,13 @@ def relative_error(got: Tensor, expected: Tensor) -> float:
     return (got.detach() - expected).norm().item() / (expected.norm().item() or 1.0)
 
 
+def worst_row_error(got: Tensor, expected: Tensor) -> float:
+    """The largest relative error of a row. One that is shorter than average counts as of average length."""
+    norms = expected.double().norm(dim=-1)
+    errors = (got.double() - expected).norm(dim=-1) / norms.clamp(min=norms.mean().item() or 1.0)
+    return errors.max().item()
+
+
 def assert_close(got: Tensor, expected: Tensor, tolerance: float, name: str = "result") -> None:
     if not (error := relative_error(got, expected)) <= tolerance:
         raise AssertionError(f"{name}: relative error {error:.3g} exceeds {tolerance:.3g}")

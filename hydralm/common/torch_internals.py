@@ -3,15 +3,20 @@
 The compiler's modules take seconds to import, so each function imports what it needs.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, fx
+from torch.utils import _pytree
 
 foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
 
 
 def configure_compiler(graphs_per_function: int) -> None:
@@ -55,6 +60,42 @@ def declare_custom_ops() -> None:
         if (op := getattr(torch.ops.hydralm, name).default) not in lowering.lowerings:
             layout = lowering.tag_to_layout_constraint(get_layout_constraint_tag(op))
             lowering.make_fallback(op, layout_constraint=layout)
+
+
+def trace_training(
+    function: Callable[..., Any], *arguments: Any, compiled: bool
+) -> tuple[fx.Graph, fx.Graph, int]:
+    """The forward and backward graphs, and how many of the forward one's outputs are the function's own.
+
+    This is torch.compile's front half, so the graphs save what the compiled ones would. It goes around
+    Dynamo and Inductor, whose caches and counters belong to the run that may follow.
+    """
+    from functorch.compile import aot_function, default_partition, min_cut_rematerialization_partition, nop
+    from torch._dispatch.python import no_python_dispatcher
+    from torch._inductor.decomposition import select_decomp_table
+
+    traced: list[tuple[fx.Graph, fx.Graph, int]] = []
+
+    def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        cut: Callable[..., Any] = min_cut_rematerialization_partition if compiled else default_partition
+        forward, backward = cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        traced.append((forward.graph, backward.graph, num_fwd_outputs))
+        return forward, backward
+
+    def run(*inputs: Any) -> Any:
+        # On the meta device, the Python dispatcher loses the gradient of `x.where(condition, 0)`.
+        with no_python_dispatcher():
+            return function(*inputs)
+
+    decompositions = select_decomp_table() if compiled else None
+    with torch.enable_grad():
+        aot_function(run, nop, partition_fn=partition, decompositions=decompositions)(*arguments)
+    return traced[0]
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal, on the kernel that PyTorch would choose on a GPU."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
 
 
 def join_fake_world(ranks: int) -> None:

@@ -16,7 +16,7 @@ COLUMNS = (
     ("parameters", "parameters", 1, 0),
     ("active", "active_parameters", 1, 0),
     ("MFLOP run", "traced_flops_per_token", 1e6, 1),
-    ("ms/pass", "seconds_per_pass", 1e-3, 1),
+    ("ms", "seconds_per_pass", 1e-3, 1),
     ("weights", "weights", 2**20, 0),
     ("gradients", "gradients", 2**20, 0),
     ("optimizer", "optimizer", 2**20, 0),
@@ -27,9 +27,8 @@ COLUMNS = (
 def describe(plan: Mapping[str, Any]) -> str:
     layout = plan["layout"]
     ranks = f"{layout['ranks']}: weights sharded over {layout['shard']}, experts split over {layout['ep']}"
-    batch = (
-        f"{plan['batch_size']} × {plan['seq_len']} tokens a step, {plan['micro_batch_size']} sequences a pass"
-    )
+    tokens = f"{plan['batch_size']} × {plan['seq_len']} tokens per step"
+    batch = f"{tokens}, in micro-batches of {plan['micro_batch_size']}"
     head = {
         "model": f"{plan['model']}: {plan['pattern']}",
         "gpu": f"{CARDS[plan['gpu']].driver_name}, {_size(plan['capacity'])}",
@@ -38,7 +37,7 @@ def describe(plan: Mapping[str, Any]) -> str:
         "batch": batch,
     }
     foot = {
-        "flops": f"{plan['flops_per_token'] / 1e6:,.1f} MFLOP a token count towards MFU",
+        "flops": f"{plan['flops_per_token'] / 1e6:,.1f} MFLOP per token count towards MFU",
         "memory": _memory(plan),
         "largest": _largest(plan),
         "speed": _speed(plan),
@@ -68,7 +67,9 @@ def _table(regions: Mapping[str, Mapping[str, Any]]) -> str:
         rows.append([name, *(f"{figures[key] / unit:,.{decimals}f}" for _, key, unit, decimals in COLUMNS)])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
-    return "\n".join([*lines, "(FLOPs are for a token, and memory is in MiB on each rank.)"])
+    return "\n".join(
+        [*lines, "(FLOPs are per token, times per micro-batch, and memory is in MiB on each rank.)"]
+    )
 
 
 def _memory(plan: Mapping[str, Any]) -> str:
@@ -107,7 +108,7 @@ def _sent(sent: Mapping[str, int]) -> str:
         for name, size in sent.items()
         if size and name != "total"
     )
-    return f"{_size(sent['total'])} a step by each rank{''.join(parts)}"
+    return f"{_size(sent['total'])} per step by each rank{''.join(parts)}"
 
 
 def _size(size: int) -> str:

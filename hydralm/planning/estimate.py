@@ -12,7 +12,7 @@ from hydralm.parallel.layout import plan_layout
 from hydralm.planning.fitting import GIB
 from hydralm.planning.planner import Planner
 from hydralm.planning.speed import CALIBRATED_CARD
-from hydralm.planning.weights import Weights, state_of
+from hydralm.planning.weights import state_of
 
 
 def estimate(config: RunConfig, gpu: str, ranks: int, link_gb_per_s: float | None = None) -> dict[str, Any]:
@@ -68,10 +68,10 @@ def estimate(config: RunConfig, gpu: str, ranks: int, link_gb_per_s: float | Non
 def _regions(planner: Planner, rows: int, card: Card) -> dict[str, dict[str, Any]]:
     """Each figure is the first member's, times the members."""
     model, costs, seconds = planner.model, planner.costs(rows), planner.region_seconds(rows, card)
-    kept = list(zip(planner.order, planner.one_pass(rows).kept, strict=True))
+    kept = list(zip(planner.order, planner.activations(rows).kept, strict=True))
     regions = {}
     for name, members in planner.regions.items():
-        state = state_of(Weights.of(members[0], model.dtype), planner.layout, planner.config.optim.name)
+        state = state_of(planner.member_weights[name], planner.layout, planner.config.optim)
         each = {**size_of(model, members[0])._asdict(), **state._asdict()}
         regions[name] = {
             "members": len(members),

@@ -1,13 +1,15 @@
 """`train.micro_batch_size=auto`."""
 
 import os
+from dataclasses import replace
 
 import torch
 
 from hydralm.common.errors import UserError
 from hydralm.config.schema import RunConfig
+from hydralm.kernels.registry import OPS
 from hydralm.model.config import KernelConfig
-from hydralm.model.stack import meta_model
+from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.layout import Layout
 from hydralm.planning.planner import USABLE_SHARE, Planner
 
@@ -20,8 +22,7 @@ def fitting_micro_batch(config: RunConfig, layout: Layout, device: torch.device)
     `config` has its other defaults filled in.
     """
     model = meta_model(config.model, config.kernels, device)
-    backends = {op: choice.backend for op, choice in model.kernel_choices(device).items()}
-    planner = Planner(config, layout, KernelConfig(**backends), model.dtype, on_gpu=device.type == "cuda")
+    planner = Planner(config, layout, _kernels_on(device, model), model.dtype, on_gpu=device.type == "cuda")
     capacity = min(_available_bytes(device, layout), (config.train.memory_cap_gib or float("inf")) * GIB)
     if rows := planner.automatic_micro_batch(capacity):
         return rows
@@ -29,6 +30,20 @@ def fitting_micro_batch(config: RunConfig, layout: Layout, device: torch.device)
         f"train.micro_batch_size=auto finds that one sequence needs {sum(planner.memory(1)) / GIB:.1f} GiB, "
         f"more than {USABLE_SHARE:.0%} of the {capacity / GIB:.1f} GiB available. `hydralm plan` shows where "
         "it goes. Try train.recompute, a shorter train.seq_len, more ranks or a smaller model."
+    )
+
+
+def _kernels_on(device: torch.device, model: HydraLM) -> KernelConfig:
+    """A trace would take a GPU backend even for the ops that `device` leaves to torch."""
+    kernels, calls = model.kernels, model.op_calls()
+    backends = {
+        (op, OPS[op].select(kernels.backend_of(op), device, model.dtype, shape).backend)
+        for op, shape in calls
+    }
+    on_torch = {op for op, _ in calls} - {op for op, backend in backends if backend != "torch"}
+    built_in = {op: "torch" for op in on_torch if hasattr(kernels, op)}
+    return replace(
+        kernels, **built_in, plugins=kernels.plugins | dict.fromkeys(on_torch - set(built_in), "torch")
     )
 
 

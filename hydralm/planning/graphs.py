@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hydralm.common.torch_internals import tree_leaves, tree_map_only
 from hydralm.kernels.description import Work
 from hydralm.planning.operators import is_opaque, work_of
 

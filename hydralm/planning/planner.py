@@ -7,23 +7,21 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from hydralm.common.cards import Card
 from hydralm.config.schema import RunConfig
 from hydralm.model.config import KernelConfig
-from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.regions import find_regions
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.layout import Layout
 from hydralm.planning import speed
-from hydralm.planning.replay import Pass, dispatched, recomputed, replay
+from hydralm.planning.activations import Activations, activations_of, checkpointed, with_expert_parallelism
 from hydralm.planning.tracing import Cost, scalable_rows, trace
-from hydralm.planning.weights import FP32, Traffic, Weights, state_of, traffic_of
+from hydralm.planning.weights import FP32, Traffic, Weights, expert_banks, state_of, traffic_of
 from hydralm.training.muon import BATCH_ELEMENTS
 
 # Fitted to an H100: cuBLAS's workspaces and the allocator's small blocks, and what it reserves for a
-# forward pass over what that pass holds at once.
+# forward pass over what it holds at once.
 WORKSPACE_BYTES = 192 * 2**20
 FORWARD_OVERHEAD = 1.5
 # The rest is left for CUDA's context and for the estimate's error.
@@ -57,8 +55,16 @@ class Planner:
         self.graphed = on_gpu and config.compile.cuda_graphs and layout.ranks == 1
         with torch.device("meta"):
             self.model = model = HydraLM(config.model, kernels, dtype)
-        self.weights = Weights.of(model, dtype)
-        self.regions: dict[str, list[nn.Module]] = find_regions(model)
+        self.regions = find_regions(model)
+        self.weights = Weights.of(model, dtype, config.optim)
+        self.member_weights = {
+            name: Weights.of(members[0], dtype, config.optim) for name, members in self.regions.items()
+        }
+        self._quantised = [
+            master for bank in expert_banks(model) if bank.quantised for master in bank.parameters()
+        ]
+        specs = config.model.specs().values()
+        self.checkpointed = {spec.region for spec in specs if spec.is_among(config.train.recompute)}
         names = {member: name for name, members in self.regions.items() for member in members}
         self.order = [names[unit] for unit in (model.embedding, *model.layers, model.head)]
         rows, compiled = scalable_rows(model, self.seq_len), config.compile.mode != "none"
@@ -73,24 +79,23 @@ class Planner:
         """Of one member of each region."""
         costs = {name: cost_at(rows) for name, cost_at in self._cost_at.items()}
         if self.layout.ep > 1:
-            costs["moe"] = dispatched(costs["moe"], self._slot_bytes(rows))
-        again = self.config.train.recompute
-        return {name: recomputed(cost) if name in again else cost for name, cost in costs.items()}
+            costs |= {name: with_expert_parallelism(cost) for name, cost in costs.items() if cost.routed}
+        return costs | {name: checkpointed(costs[name]) for name in self.checkpointed}
 
-    def one_pass(self, rows: int) -> Pass:
+    def activations(self, rows: int) -> Activations:
         costs = self.costs(rows)
-        return replay([costs[name] for name in self.order], self.config.model.streams.recompute)
+        return activations_of([costs[name] for name in self.order], self.config.model.streams.recompute)
 
     def memory(self, rows: int) -> Memory:
-        one_pass = self.one_pass(rows)
-        activations, between = sum(one_pass.kept), self._between_passes(rows)
+        live = self.activations(rows)
+        activations, between = sum(live.kept), self._between_steps(rows)
         # The allocator's blocks that held activations are mostly the wrong sizes for the temporaries.
-        reserved = max(one_pass.peak, activations + one_pass.working)
-        # A CUDA graph's memory is its own. Without one, validation and the rest reuse that of the passes.
-        validation = int(FORWARD_OVERHEAD * one_pass.forward_peak)
+        reserved = max(live.peak, activations + live.working)
+        # A CUDA graph's memory is its own. Without one, validation and the rest reuse the step's.
+        validation = int(FORWARD_OVERHEAD * live.forward_peak)
         reserved = reserved + validation + between if self.graphed else max(reserved, between)
         reserved += self._sharding_buffers(rows) + WORKSPACE_BYTES
-        state = state_of(self.weights, self.layout, self.config.optim.name)
+        state = state_of(self.weights, self.layout, self.config.optim)
         return Memory(*state, activations, reserved - activations)
 
     def largest_micro_batch(self, capacity: float) -> int:
@@ -103,59 +108,52 @@ class Planner:
         return bisect.bisect_left(range(1, bound), True, lo=bound // 2, key=too_large)
 
     def automatic_micro_batch(self, capacity: float) -> int:
-        """The largest that fits and divides a rank's share, since a shorter last pass would compile again."""
+        """The largest that fits and divides a rank's share, since a shorter last one would compile again."""
         fitting = range(min(self.largest_micro_batch(capacity), self.share), 0, -1)
         return next((rows for rows in fitting if self.share % rows == 0), 0)
 
     def traffic(self, rows: int) -> Traffic:
-        slot_bytes = self.order.count("moe") * self._slot_bytes(self.share)
-        return traffic_of(self.weights, self.layout, self.config, math.ceil(self.share / rows), slot_bytes)
+        # Routed rows go out and come back in the forward pass, in the backward pass, and in any rerun.
+        costs = self.costs(self.share)
+        exchanged = sum((6 if name in self.checkpointed else 4) * costs[name].routed for name in self.order)
+        return traffic_of(self.weights, self.layout, math.ceil(self.share / rows), exchanged)
 
     def region_seconds(self, rows: int, card: Card) -> dict[str, float]:
-        """The GPU's time in one pass, for all the members of each region."""
+        """The GPU's time for one micro-batch, over all the members of each region."""
         seconds = {}
         for name, cost in self.costs(rows).items():
-            members = self.regions[name]
-            adding = speed.accumulation(Weights.of(members[0], self.model.dtype), self.layout)
-            seconds[name] = len(members) * speed.kernel_seconds([*cost.kernels, adding], card)
+            adding = speed.accumulation(self.member_weights[name], self.layout)
+            seconds[name] = len(self.regions[name]) * speed.kernel_seconds([*cost.kernels, adding], card)
         return seconds
 
     def step_seconds(self, rows: int, card: Card) -> float:
         """Communication is added in full, as if none of it overlapped the computation."""
-        whole_passes, rest = divmod(self.share, rows)
-        passes = whole_passes * self._pass_seconds(rows, card) + (
-            self._pass_seconds(rest, card) if rest else 0
-        )
-        update = speed.update(self.model, self.layout, self.config.optim.name)
-        sending = speed.link_seconds(sum(self.traffic(rows)), card.link_gb_per_s)
-        return passes + speed.kernel_seconds(update, card) + sending
+        whole, rest = divmod(self.share, rows)
+        computing = whole * self._micro_batch_seconds(rows, card)
+        computing += self._micro_batch_seconds(rest, card) if rest else 0
+        updating = speed.kernel_seconds(speed.update(self.weights, self.layout), card)
+        return computing + updating + speed.link_seconds(sum(self.traffic(rows)), card.link_gb_per_s)
 
-    def _pass_seconds(self, rows: int, card: Card) -> float:
+    def _micro_batch_seconds(self, rows: int, card: Card) -> float:
         costs = self.costs(rows)
         launches = 0 if self.graphed else sum(len(costs[name].kernels) for name in self.order)
         return max(sum(self.region_seconds(rows, card).values()), launches * speed.HOST_SECONDS)
 
-    def _slot_bytes(self, rows: int) -> int:
-        config = self.config.model
-        return rows * self.seq_len * config.moe.top_k * config.width * self.model.dtype.itemsize
-
-    def _between_passes(self, rows: int) -> int:
-        """The temporaries of Muon, and of the readings of the streams and the quantiser."""
-        config, needs = self.config, [0]
-        if config.optim.name == "muon":
-            needs.append(5 * FP32 * min(self.weights.owned_matrices(self.layout), BATCH_ELEMENTS))
+    def _between_steps(self, rows: int) -> int:
+        """The temporaries of Muon, and of the health metrics of the streams and the quantiser."""
+        config = self.config
+        needs = [5 * FP32 * min(self.weights.owned_by_muon(self.layout), BATCH_ELEMENTS)]
         if config.logger.health_every and config.model.streams.count > 1:
             values = rows * self.seq_len * config.model.streams.count * config.model.width
             needs.append(values * (self.model.dtype.itemsize + 2 * FP32))
-        if config.logger.health_every and config.model.moe.weights == "mxfp4":
-            masters = (master for bank in self.model.modules_of(ExpertBank) for master in bank.parameters())
-            needs += [3 * master.nbytes // self.layout.expert_owners for master in masters]
+        if config.logger.health_every:
+            needs += [3 * master.nbytes // self.layout.expert_owners for master in self._quantised]
         return max(needs)
 
     def _sharding_buffers(self, rows: int) -> int:
         """FSDP holds a unit's weights, the next one's and a copy of its gradients, and sums that wait."""
         if self.layout.ranks == 1:
             return 0
-        largest = max(Weights.of(members[0], self.model.dtype).dense for members in self.regions.values())
+        largest = max(weights.dense for weights in self.member_weights.values())
         waiting = self.layout.shard < self.layout.ranks and rows < self.share
         return FP32 * (3 * largest + waiting * self.weights.dense // self.layout.shard)

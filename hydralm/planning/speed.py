@@ -1,13 +1,9 @@
 """From kernels to seconds. The constants are measured on an H100, and scaled by datasheet for other cards."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from hydralm.common.cards import Card
 from hydralm.kernels.description import Work
-from hydralm.model.expert_bank import ExpertBank
-from hydralm.model.linear import Linear
-from hydralm.model.stack import HydraLM
 from hydralm.parallel.layout import Layout
 from hydralm.planning.graphs import Kernel
 from hydralm.planning.weights import FP32, Weights
@@ -20,7 +16,7 @@ LAUNCH_SECONDS = 5e-6
 HOST_SECONDS = 200e-6
 LINK_SHARE = 0.8  # a guess
 
-# Passes over a parameter's fp32 tensors: to zero and measure its gradient, and to update it.
+# Sweeps over a parameter's fp32 tensors: to zero and measure its gradient, and to update it.
 ADAMW_SWEEPS, MUON_SWEEPS = 9, 24
 MUON_LAUNCHES = 40
 
@@ -39,24 +35,22 @@ def _seconds(kernel: Kernel, card: Card) -> float:
 
 
 def accumulation(weights: Weights, layout: Layout) -> Kernel:
-    """Adding a pass's gradients to the step's."""
+    """Adding a micro-batch's gradients to the step's."""
     return Kernel(Work(), 3 * FP32 * (weights.dense + weights.masters // layout.ep))
 
 
-def update(model: HydraLM, layout: Layout, optimizer: str) -> list[Kernel]:
+def update(weights: Weights, layout: Layout) -> list[Kernel]:
     """The optimizer's step, and the repacking of the experts after it."""
-    weights = Weights.of(model, model.dtype)
-    by_muon = weights.owned_matrices(layout) if optimizer == "muon" else 0
+    by_muon = weights.owned_by_muon(layout)
     sweeps = ADAMW_SWEEPS * (weights.owned(layout) - by_muon) + MUON_SWEEPS * by_muon
     repacking = (FP32 * weights.masters + weights.packed_bytes) // layout.expert_owners
-    return [Kernel(Work(), FP32 * sweeps + repacking), *(_orthogonalising(model, layout) if by_muon else ())]
+    return [Kernel(Work(), FP32 * sweeps + repacking), *_orthogonalising(weights, layout)]
 
 
-def _orthogonalising(model: HydraLM, layout: Layout) -> Iterator[Kernel]:
+def _orthogonalising(weights: Weights, layout: Layout) -> Iterator[Kernel]:
     """Every rank takes all the dense matrices and its own experts, those of one shape together."""
-    counts = Counter(linear.weight.shape for linear in model.modules_of(Linear))
-    for bank in model.modules_of(ExpertBank):
-        counts.update({master.shape[1:]: len(master) // layout.expert_owners for master in bank.parameters()})
+    counts = weights.dense_matrices.copy()
+    counts.update({shape: count // layout.expert_owners for shape, count in weights.expert_matrices.items()})
     for shape, count in counts.items():
         short, long = sorted(shape)
         flops = count * ITERATIONS * 2 * short**2 * (2 * long + short)

@@ -2,20 +2,20 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
-from functorch.compile import aot_function, default_partition, min_cut_rematerialization_partition, nop
 from torch import Tensor, fx, nn
-from torch._dispatch.python import no_python_dispatcher
-from torch._inductor.decomposition import select_decomp_table
 
-from hydralm.model.expert_bank import PROJECTIONS, ExpertBank
+from hydralm.common.torch_internals import trace_training
 from hydralm.model.stack import HydraLM
-from hydralm.model.sublayer import Context, run_sublayer
+from hydralm.model.sublayer import Context, mixer_of, run_sublayer
+from hydralm.planning.autocast import meta_autocast
 from hydralm.planning.graphs import Kernel, Scale, Schedule, inputs_of, outputs_of, schedule
+from hydralm.planning.weights import expert_banks
 
 
 class Cost(NamedTuple):
@@ -28,6 +28,7 @@ class Cost(NamedTuple):
     saved: int  # all else that it keeps for the backward pass
     results: int  # its update and maps, from which its streams can be written again
     rewrite: int  # those of them that it does not save anyway
+    routed: int  # the rows that it hands to routed experts
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -47,6 +48,7 @@ class Trace:
     results: int
     rows: int
     fused: bool
+    routed: int
 
     def cost(self, rows: int) -> Cost:
         scale = Scale(self.rows, rows)
@@ -61,66 +63,62 @@ class Trace:
             saved=sum(size for key, size in saved.items() if key not in given),
             results=sum(results.values()),
             rewrite=sum(size for key, size in results.items() if key not in saved),
+            routed=scale.size(self.routed),
         )
 
 
 def trace(
     model: HydraLM, member: nn.Module, rows: int, seq_len: int, *, compiled: bool, ep: int = 1
 ) -> Trace:
-    """`member` is the embedding, a layer or the head of `model`, which is on the meta device.
+    """`member` is the embedding, a layer or the head of `model`, which is on the meta device."""
+    config, routed = model.config, []
 
-    This is torch.compile's own front half, so the graphs save what the compiled ones would. It goes around
-    Dynamo and Inductor, whose caches and counters belong to the run that may follow.
-    """
-    captured: list[Any] = []
-
-    def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
-        cut: Callable[..., Any] = min_cut_rematerialization_partition if compiled else default_partition
-        halves = cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
-        captured.extend([*(half.graph for half in halves), num_fwd_outputs])
-        return halves
-
-    def run(hidden: Tensor, integers: Tensor, weights: dict[str, Tensor]) -> Any:
+    def run(hidden: Tensor, given: dict[str, Tensor], weights: dict[str, Tensor]) -> Any:
         def call(*arguments: Any, **options: Any) -> Any:
-            # On the meta device, the Python dispatcher loses the gradient of `x.where(condition, 0)`.
-            with no_python_dispatcher():
-                return torch.func.functional_call(member, weights, arguments, options)
+            routed.clear()  # tracing runs this more than once
+            return torch.func.functional_call(member, weights, arguments, options)
 
         if member is model.embedding:
-            return call(hidden, integers).streams
+            return [output for output in call(hidden, given["doc_ids"]) if output is not None]
         if member is model.head:
-            return call(
-                hidden, integers, torch.empty_like(model.embedding.weight) if member.weight is None else None
-            )
-        output = run_sublayer(
-            call, hidden, Context(doc_ids=integers, tokens=integers, embedding=hidden[:, :, 0])
-        )
+            return call(hidden, given["tokens"], given["table"] if config.embedding.tied else None)
+        context = Context(doc_ids=given["doc_ids"], tokens=given["tokens"], embedding=given["embedding"])
+        output = run_sublayer(call, hidden, context)
         return output.streams, output.update, output.maps, output.stats or ()
 
+    def note_routing(bank: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        x, expert_ids, *_ = arguments
+        routed.append(x.nbytes * expert_ids.shape[1])
+
     empty = functools.partial(torch.empty, rows, seq_len, device="meta")
-    if member is model.embedding:
-        hidden = empty(dtype=torch.int64)
-    else:
-        hidden = empty(model.config.streams.count, model.config.width, dtype=model.dtype, requires_grad=True)
-    targets_or_doc_ids = empty(dtype=torch.int64 if member is model.head else torch.int32)
-    decompositions = select_decomp_table() if compiled else None
-    with torch.enable_grad():
-        traced = aot_function(run, nop, partition_fn=partition, decompositions=decompositions)
-        traced(hidden, targets_or_doc_ids, _weights(member, model.dtype, ep))
-    return Trace(*captured, rows=rows, fused=compiled)  # type: ignore[misc]
+    given = {
+        "tokens": empty(dtype=torch.int64),
+        "doc_ids": empty(dtype=torch.int32),
+        "embedding": empty(config.width, dtype=model.dtype, requires_grad=True),
+        "table": torch.empty_like(model.embedding.weight, requires_grad=True),
+    }
+    streams = empty(config.streams.count, config.width, dtype=model.dtype, requires_grad=True)
+    hidden = empty(dtype=torch.int64) if member is model.embedding else streams
+    with ExitStack() as patches:
+        for bank in expert_banks(member):
+            patches.enter_context(bank.register_forward_pre_hook(note_routing))
+        if member in model.layers and (mixer := mixer_of(member)).autocast:
+            casting = meta_autocast(model.dtype == torch.bfloat16)(mixer.forward)
+            patches.enter_context(mock.patch.object(mixer, "forward", casting))
+        graphs = trace_training(run, hidden, given, _weights(member, model.dtype, ep), compiled=compiled)
+    return Trace(*graphs, rows=rows, fused=compiled, routed=sum(routed))
 
 
 def _weights(member: nn.Module, dtype: torch.dtype, ep: int) -> dict[str, Tensor]:
     """Of a bank, the experts that one rank runs, with the bf16 copies that it makes only on a real GPU."""
-    weights = _tensors_of(member)
-    for path, bank in member.named_modules():
-        if isinstance(bank, ExpertBank):
-            tensors = _tensors_of(bank)
-            if not bank.quantised and dtype == torch.bfloat16:
-                tensors |= {f"{name}_bf16": tensors[name].detach().to(dtype) for name in PROJECTIONS}
-            for name, whole in tensors.items():
-                share = whole.detach()[: len(whole) // ep].clone()
-                weights[f"{path}.{name}"] = share.requires_grad_(whole.requires_grad)
+    weights, paths = _tensors_of(member), {module: path for path, module in member.named_modules()}
+    for bank in expert_banks(member):
+        tensors = _tensors_of(bank)
+        if not bank.quantised and dtype == torch.bfloat16:
+            tensors |= {f"{name}_bf16": tensors[name].detach().to(dtype) for name in bank.shapes}
+        for name, whole in tensors.items():
+            share = whole.detach()[: len(whole) // ep].clone()
+            weights[f"{paths[bank]}.{name}"] = share.requires_grad_(whole.requires_grad)
     return weights
 
 

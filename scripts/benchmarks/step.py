@@ -40,7 +40,9 @@ def step(*overrides: str) -> Workload:
     tokens, targets = torch.randint(config.model.vocab_size, (2, plan.batch_size, plan.seq_len))
     batch = Batch(tokens, targets, torch.zeros_like(tokens, dtype=torch.int32), 0)
     parts = micro_batches(batch, plan.micro_batch_size, DEVICE)
-    accumulator = GradientAccumulator(model, World(DEVICE), CUDAGraphRunner(enabled=False))  # timing captures it
+    accumulator = GradientAccumulator(
+        model, World(DEVICE), CUDAGraphRunner(enabled=False)
+    )  # timing captures it
 
     @torch.no_grad()
     def check() -> None:

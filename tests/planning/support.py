@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hydralm.config.defaults import Plan, with_defaults
+from hydralm.config.defaults import with_defaults
 from hydralm.parallel.layout import plan_layout
 from hydralm.planning.planner import Planner
 from tests.support.models import tiny_config
@@ -16,12 +16,11 @@ SEQ_LEN = 64
 
 def filled_config(*overrides, ranks=1):
     config = tiny_config(f"train.seq_len={SEQ_LEN}", "compile=none", *overrides)
-    config = with_defaults(config, torch.device("cpu"), ranks)
-    return config, Plan.of(config)
+    return with_defaults(config, torch.device("cpu"), ranks)
 
 
 def planner_for(*overrides, ranks=1, dtype=torch.bfloat16):
-    config, _ = filled_config(*overrides, ranks=ranks)
+    config = filled_config(*overrides, ranks=ranks)
     return Planner(config, plan_layout(config, ranks), config.kernels, dtype)
 
 

@@ -6,19 +6,25 @@ import json
 import pytest
 import torch
 
-from hydralm.checking import compare
-from hydralm.checking.cases import Case, MicroBatch, cases_of
+from hydralm.checking import compare, mixers, suite
 from hydralm.checking.compare import check_case
 from hydralm.cli import main
-from hydralm.commands import check
 from hydralm.kernels.backend import BackendError
-from hydralm.model.stack import HydraLM
+from hydralm.kernels.description import Case, MicroBatch
+from hydralm.kernels.registry import OPS
+from hydralm.model.stack import HydraLM, meta_model
 from tests.planning.support import Watch, meta_pass
 from tests.support.models import tiny_config
 from tests.support.numerics import DEVICE
 
 BATCH = MicroBatch(3, 8, DEVICE, torch.float32)
 SMALL = ["model=hydra_tiny", "train.seq_len=12", "train.micro_batch_size=2"]
+
+
+def op_cases(*overrides):
+    config = tiny_config(*overrides)
+    calls = meta_model(config.model, config.kernels, DEVICE).op_calls()
+    return [case for op, shape in calls for case in OPS[op].cases(shape, BATCH)]
 
 
 def broken(fault):
@@ -58,30 +64,38 @@ def test_a_backend_is_judged_by_its_output_and_every_gradient(fault, status, not
 
 
 def test_dynamic_streams_are_checked_on_the_backend_that_an_h100_takes():
-    config = tiny_config("model.pattern=-", "model.streams.kind=dynamic")
-    backends = {case.name: case.gpu_backends for case in cases_of(config.model, BATCH)}
+    backends = {
+        case.name: case.gpu_backends for case in op_cases("model.pattern=-", "model.streams.kind=dynamic")
+    }
     assert backends["mhc"] == backends["mhc collapse"] == ("cuda", "triton")
 
 
 def test_a_reference_taken_a_row_at_a_time_is_the_same(monkeypatch):
     monkeypatch.setattr(compare, "REFERENCE_TOKENS", BATCH.seq_len)
-    (loss,) = cases_of(tiny_config("model.pattern=-", "model.streams.kind=none").model, BATCH)
+    (loss,) = op_cases("model.pattern=-", "model.streams.kind=none")
     for case in (loss, broken(None)):
         (result,) = check_case(dataclasses.replace(case, gpu_backends=()), BATCH)
         assert 0 < max(result.errors.values()) < 1e-5
 
 
 @pytest.mark.parametrize("streams", ["static", "dynamic"])
-def test_every_custom_op_that_training_runs_is_in_some_case(streams):
+def test_every_custom_op_that_training_runs_is_in_some_case(streams, monkeypatch):
     config = tiny_config(f"model.streams.kind={streams}")
     with torch.device("meta"):
         model = HydraLM(config.model, config.kernels, torch.bfloat16)
     with Watch() as training:
         meta_pass(model, 2).backward()
+
+    def run_only(case, *_):
+        if case.d_output is not None:
+            case.run({**case.rows, **case.weights}, case.gpu_backends[-1]).backward(case.d_output)
+        return ()
+
+    monkeypatch.setattr(suite, "check_case", run_only)
+    monkeypatch.setattr(mixers, "_check_layer", run_only)
+    monkeypatch.setattr(mixers, "TESTS", {})
     with Watch() as checking:
-        for case in cases_of(config.model, MicroBatch(2, 8, torch.device("meta"), torch.bfloat16)):
-            if case.d_output is not None and case.name != "attention":
-                case.run({**case.rows, **case.weights}, case.gpu_backends[-1]).backward(case.d_output)
+        list(suite.check_model(model, config.optim, MicroBatch(2, 8, torch.device("meta"), torch.bfloat16)))
     ours = {op for op in training.ops if op.namespace == "hydralm"}
     assert len(ours) > 8 and ours <= checking.ops
 
@@ -103,6 +117,8 @@ def briefly(monkeypatch):
             "model.norm=layernorm",
             "model.mamba.rank=1",
             "model.moe.weights=bf16",
+            "model.attention.window=5",
+            "optim=muon",
         ],
         ["model.streams.n=1", "model.mamba.output_norm=true", "model.moe.weights=mxfp4_frozen"],
     ],
@@ -113,16 +129,20 @@ def test_every_op_of_a_model_passes(overrides, briefly, capsys):
     assert report["passed"]
     checked = {result["case"] for result in report["results"] if result["status"] == "ok"}
     assert {"mhc", "mamba3", "m2rnn", "attention", "experts", "loss"} <= checked
+    assert {
+        f"{name} {test}" for name in ("mamba", "m2rnn", "attention", "moe") for test in mixers.TESTS
+    } <= checked
     assert all(result["note"] for result in report["results"] if result["status"] == "skipped")
 
 
 def test_a_mismatch_is_shown_and_fails_the_command(briefly, monkeypatch, capsys):
-    monkeypatch.setattr(check, "cases_of", lambda *_: [broken(lambda y: 1.5 * y), broken(lambda y: y)])
+    cases = [broken(lambda y: 1.5 * y), broken(lambda y: y)]
+    monkeypatch.setitem(OPS, "loss", dataclasses.replace(OPS["loss"], cases=lambda *_: cases))
     with pytest.raises(SystemExit) as stop:
-        main(["check", *SMALL])
+        main(["check", *SMALL, "model.pattern=-", "model.streams.kind=none"])
     shown = capsys.readouterr()
     assert stop.value.code == 1
-    assert [line.split()[2] for line in shown.out.splitlines()[1:]] == ["ok", "MISMATCH", "ok", "ok"]
+    assert [line.split()[2] for line in shown.out.splitlines()[1:5]] == ["ok", "MISMATCH", "ok", "ok"]
     assert "did not match the reference: product (gpu)." in shown.err
 
 

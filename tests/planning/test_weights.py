@@ -18,12 +18,19 @@ from hydralm.parallel.layout import plan_layout
 from hydralm.parallel.sharding import materialise
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World, join_world
-from hydralm.planning.weights import Weights, state_of, traffic_of
+from hydralm.planning.planner import Planner
+from hydralm.planning.weights import Weights, state_of
 from hydralm.training.trainer import Trainer
 from tests.planning.support import SEQ_LEN, filled_config
 from tests.support.models import random_batch
 
 CPU = torch.device("cpu")
+TWO_WIDTHS = "+model.mixers.F={type:moe,width:64,top_k:3}"
+EXTRAS = [
+    "model.pattern=MEF",
+    TWO_WIDTHS,
+    "model.embedding={tied:true,skip:M,ngram_orders:[2],ngram_rows:64}",
+]
 
 
 @contextmanager
@@ -63,27 +70,30 @@ class Wire(TorchDispatchMode):
         return result
 
 
-def trainer_for(config, plan, world):
+def trainer_for(config, world):
     model = meta_model(config.model, config.kernels, CPU)
-    weights = Weights.of(model, torch.float32)
+    weights = Weights.of(model, torch.float32, config.optim)
     materialise(model, world, plan_layout(config, world.size), config.seed)
     checkpoint_activations(model, config.train.recompute)
-    return Trainer(model, config, plan, world), weights
+    return Trainer(model, config, world), weights
 
 
 def bytes_of(tensors):
     return sum(local(tensor).nbytes for tensor in tensors)
 
 
-@pytest.mark.parametrize("overrides", [[], ["optim=muon"], ["model.moe.weights=mxfp4_frozen"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [[], ["optim=muon"], ["optim=muon", "optim.muon.beta2=0.9", *EXTRAS], ["model.moe.weights=mxfp4_frozen"]],
+)
 def test_one_rank_holds_what_the_plan_says(overrides):
-    config, plan = filled_config(*overrides)
-    trainer, weights = trainer_for(config, plan, World(CPU))
+    config = filled_config(*overrides)
+    trainer, weights = trainer_for(config, World(CPU))
     parameters = list(trainer.model.parameters())
     packed = [buffer for bank in trainer.model.modules_of(ExpertBank) for buffer in bank.buffers()]
     moments = [tensor for name, tensor in trainer.optimizer.state().items() if not name.endswith(".step")]
     held = bytes_of(parameters + packed), bytes_of(p.grad for p in parameters), bytes_of(moments)
-    assert state_of(weights, plan_layout(config, 1), config.optim.name) == held
+    assert state_of(weights, plan_layout(config, 1), config.optim) == held
 
 
 @pytest.mark.parametrize(
@@ -92,24 +102,22 @@ def test_one_rank_holds_what_the_plan_says(overrides):
         ["parallel.shard=1"],
         ["parallel.shard=all", "optim=muon"],
         ["parallel.shard=4", "parallel.ep=2", "train.recompute=[moe]"],
+        ["model.pattern=E-F", TWO_WIDTHS, "parallel.shard=4", "parallel.ep=2", "train.recompute=[moe_F]"],
         ["parallel.shard=all", "parallel.ep=4", "model.moe.weights=mxfp4_frozen"],
     ],
 )
 def test_one_of_eight_ranks_holds_and_sends_what_the_plan_says(overrides):
     sizes = ["model.pattern=E-E", "model.moe.experts=8", "model.streams.kind=none"]
-    config, plan = filled_config(
-        *sizes, "train.batch_size=24", "train.micro_batch_size=1", *overrides, ranks=8
-    )
+    config = filled_config(*sizes, "train.batch_size=24", "train.micro_batch_size=1", *overrides, ranks=8)
     layout = plan_layout(config, 8)
     with world_of(8) as world:
-        trainer, weights = trainer_for(config, plan, world)
+        trainer, weights = trainer_for(config, world)
         gradients = bytes_of(parameter.grad for parameter in trainer.model.parameters())
         with Wire() as wire:
             trainer.step(random_batch(3, SEQ_LEN, device=CPU))
 
-    assert state_of(weights, layout, config.optim.name).gradients == gradients
-    slot_bytes = 2 * 3 * SEQ_LEN * config.model.moe.top_k * config.model.width * 4
-    sent = traffic_of(weights, layout, config, 3, slot_bytes)
+    assert state_of(weights, layout, config.optim).gradients == gradients
+    sent = Planner(config, layout, config.kernels, torch.float32).traffic(1)
     planned = {
         "allgather": sent.dense_weights + sent.expert_weights + sent.muon_updates,
         "reduced": sent.dense_gradients + sent.expert_gradients,

@@ -1,4 +1,4 @@
-"""One pass over the whole stack, put together from the cost of each of its units."""
+"""The activation memory of one micro-batch, put together from the cost of each unit of the model."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,31 +9,31 @@ from hydralm.planning.graphs import Kernel, Schedule
 from hydralm.planning.tracing import Cost
 
 
-class Pass(NamedTuple):
+class Activations(NamedTuple):
     kept: list[int]  # the bytes that each unit holds from its forward pass to its backward pass
     peak: int  # of the live tensors
     working: int  # the most that one unit's backward pass takes beyond what it kept
-    forward_peak: int  # of a pass that keeps nothing, as in validation
+    forward_peak: int  # of a forward pass that keeps nothing, as in validation
 
 
-def recomputed(cost: Cost) -> Cost:
-    """Only the streams are kept, and the backward pass starts by running the forward one again."""
+def checkpointed(cost: Cost) -> Cost:
+    """With activation checkpointing: only the streams are kept, and the forward pass runs again."""
     peak = max(cost.backward.peak, 2 * cost.streams + cost.forward.peak)
     return cost._replace(
         backward=Schedule(cost.kernels, peak), saves_streams=True, saved=0, rewrite=cost.results
     )
 
 
-def dispatched(cost: Cost, slot_bytes: int) -> Cost:
-    """With expert parallelism. Each slot's row is copied out and back, and both copies are kept."""
-    copies = [Kernel(Work(), 2 * slot_bytes)] * 4
+def with_expert_parallelism(cost: Cost) -> Cost:
+    """Each routed row is copied out and back, and both copies are kept."""
+    copies = [Kernel(Work(), 2 * cost.routed)] * 4
     forward, backward = (
-        Schedule(half.kernels + copies, half.peak + 3 * slot_bytes) for half in (cost.forward, cost.backward)
+        Schedule(half.kernels + copies, half.peak + 3 * cost.routed) for half in (cost.forward, cost.backward)
     )
-    return cost._replace(forward=forward, backward=backward, saved=cost.saved + 2 * slot_bytes)
+    return cost._replace(forward=forward, backward=backward, saved=cost.saved + 2 * cost.routed)
 
 
-def replay(units: Sequence[Cost], rebuild_streams: bool) -> Pass:
+def activations_of(units: Sequence[Cost], rebuild_streams: bool) -> Activations:
     """`units` are the embedding, the layers and the head. See `StreamRecomputation` for `rebuild_streams`."""
     layers = range(1, len(units) - 1)
     span = layers_between_kept_streams(len(layers))
@@ -41,11 +41,13 @@ def replay(units: Sequence[Cost], rebuild_streams: bool) -> Pass:
     peak = working = 0
     for index, unit in enumerate(units):
         own, rebuilt = unit.saved + unit.streams * unit.saves_streams, 0
-        if rebuild_streams and index in layers:
+        if index == 0:
+            own += unit.rewrite  # what the embedding hands to later units beside the streams
+        elif rebuild_streams and index in layers:
             writes_since_kept = (index - 1) % span
             own = unit.saved + unit.rewrite + (0 if writes_since_kept else unit.streams)
             rebuilt = max(0, writes_since_kept - 1) * unit.streams
         peak = max(peak, sum(kept) + max(unit.streams + unit.forward.peak, rebuilt + unit.backward.peak))
         working = max(working, rebuilt + unit.backward.peak - own)
         kept.append(own)
-    return Pass(kept, peak, working, max(unit.streams + unit.forward.peak for unit in units))
+    return Activations(kept, peak, working, max(unit.streams + unit.forward.peak for unit in units))
