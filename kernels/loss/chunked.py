@@ -24,7 +24,12 @@ STEP_BYTES = 128  # of a row of hidden or weight, in each step of a tile's produ
 
 
 def loss_and_gradients(
-    hidden: Tensor, weight: Tensor, targets: Tensor, loss: Tensor, gradients: tuple[Tensor, Tensor] | None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    loss: Tensor,
+    gradients: tuple[Tensor, Tensor] | None,
+    cap: float | None,
 ) -> None:
     """Fill `loss` and, if given, the gradients of hidden and (in fp32) of weight."""
     hidden, weight, targets = hidden.contiguous(), weight.to(hidden.dtype).contiguous(), targets.contiguous()
@@ -35,14 +40,15 @@ def loss_and_gradients(
     partial_sums = hidden.new_empty(chunk_size, tiles, 2, dtype=torch.float32)
     losses, factors = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(2))
     widen = {} if hidden.dtype == torch.float32 else {"out_dtype": torch.float32}
-    sizes = {"VOCABULARY": vocabulary, "WIDTH": width, "TILE": TILE}
+    constants: dict[str, Any] = {"VOCABULARY": vocabulary, "WIDTH": width, "TILE": TILE, "CAP": cap}
+    constants["ROUGH"] = hidden.dtype == torch.bfloat16
 
     for start in range(0, tokens, chunk_size):
         rows, count = slice(start, start + chunk_size), min(chunk_size, tokens - start)
-        _exponentiate(hidden[rows], weight, scratch, partial_sums, sizes)
+        _exponentiate(hidden[rows], weight, scratch, partial_sums, constants)
         finish_rows[(count,)](
             hidden[rows], weight, targets[rows], scratch, partial_sums,
-            losses[rows], factors[rows], normalised, IGNORED, **sizes,
+            losses[rows], factors[rows], normalised, IGNORED, **constants,
         )  # fmt: skip
         if gradients:
             d_hidden, d_weight = gradients
@@ -57,7 +63,9 @@ def loss_and_gradients(
             gradients[1].zero_()
 
 
-def _exponentiate(hidden: Tensor, weight: Tensor, out: Tensor, sums: Tensor, sizes: dict[str, int]) -> None:
+def _exponentiate(
+    hidden: Tensor, weight: Tensor, out: Tensor, sums: Tensor, constants: dict[str, Any]
+) -> None:
     step = STEP_BYTES // hidden.element_size()
     matrices: list[Any] = [hidden, weight, out]
     aligned = all(x.data_ptr() % 16 == 0 and x.stride(0) * x.element_size() % 16 == 0 for x in matrices)
@@ -67,4 +75,6 @@ def _exponentiate(hidden: Tensor, weight: Tensor, out: Tensor, sums: Tensor, siz
     # Two bf16 programs share a Hopper multiprocessor: one multiplies while the other exponentiates.
     warps = 4 if isinstance(matrices[0], TensorDescriptor) else 8
     grid = triton.cdiv(len(hidden), TILE), sums.shape[1]
-    exponentiate_logits[grid](*matrices, sums, len(hidden), STEP=step, **sizes, num_warps=warps, num_stages=3)
+    exponentiate_logits[grid](
+        *matrices, sums, len(hidden), STEP=step, **constants, num_warps=warps, num_stages=3
+    )

@@ -33,30 +33,27 @@ def head_cross_entropy(
         )
     if cap is not None and not 0 < cap < math.inf:
         raise ValueError(f"cap must be a positive, finite number or None, got {cap}")
-    choice = select_backend(backend, hidden.device, hidden.dtype)
-    if cap is not None:
-        choice = choose("loss", backend, hidden.device, {"triton": "needs logits without a cap"})
-    if choice.backend == "torch":
+    if select_backend(backend, hidden.device, hidden.dtype).backend == "torch":
         return head_cross_entropy_reference(hidden, weight, targets, cap)
     with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _chunked(hidden, weight, targets, with_gradients)[0]
+    return _chunked(hidden, weight, targets, with_gradients, cap)[0]
 
 
 @torch.library.custom_op("hydralm::head_cross_entropy", mutates_args=())
 @on_operands_gpu
 def _chunked(
-    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool
+    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool, cap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     from hydralm.kernels.loss.chunked import loss_and_gradients
 
-    loss, d_hidden, d_weight = outputs = _empty_outputs(hidden, weight, targets, with_gradients)
-    loss_and_gradients(hidden, weight, targets, loss, (d_hidden, d_weight) if with_gradients else None)
+    loss, d_hidden, d_weight = outputs = _empty_outputs(hidden, weight, targets, with_gradients, cap)
+    loss_and_gradients(hidden, weight, targets, loss, (d_hidden, d_weight) if with_gradients else None, cap)
     return outputs
 
 
 @_chunked.register_fake
 def _empty_outputs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool
+    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool, cap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     return (
         hidden.new_empty((), dtype=torch.float32),
@@ -71,9 +68,9 @@ def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
     ctx.set_materialize_grads(False)
 
 
-def _scale_gradients(ctx: Any, d_loss: Tensor, *unused: None) -> tuple[Tensor, Tensor, None, None]:
+def _scale_gradients(ctx: Any, d_loss: Tensor, *unused: None) -> tuple[Tensor | None, ...]:
     d_hidden, d_weight = ctx.saved_tensors
-    return d_hidden * d_loss, d_weight * d_loss, None, None
+    return d_hidden * d_loss, d_weight * d_loss, None, None, None
 
 
 _chunked.register_autograd(_scale_gradients, setup_context=_save_gradients)
@@ -81,6 +78,6 @@ _chunked.register_autograd(_scale_gradients, setup_context=_save_gradients)
 
 @register_flop_formula(torch.ops.hydralm.head_cross_entropy)
 def _flops(
-    hidden: torch.Size, weight: torch.Size, targets: torch.Size, with_gradients: bool, **_: Any
+    hidden: torch.Size, weight: torch.Size, targets: torch.Size, with_gradients: bool, *_: Any, **__: Any
 ) -> int:
     return (6 if with_gradients else 2) * hidden[0] * weight.numel()

@@ -1,5 +1,9 @@
+import itertools
+import math
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,17 +20,17 @@ def make_inputs(tokens, width, vocabulary, dtype=torch.float32, scale=1.0):
     return hidden, weight, targets
 
 
-def check(hidden, weight, targets, tolerance):
+def check(hidden, weight, targets, tolerance, cap=None):
     exact = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight)]
-    expected = head_cross_entropy(*exact, targets, "torch")
+    expected = head_cross_entropy(*exact, targets, "torch", cap=cap)
     with poisoned_memory():
-        got = head_cross_entropy(hidden, weight, targets, "triton")
+        got = head_cross_entropy(hidden, weight, targets, "triton", cap=cap)
         grads = torch.autograd.grad(3 * got, (hidden, weight))
     assert_close(got, expected, tolerance, "loss")
     for grad, reference in zip(grads, torch.autograd.grad(3 * expected, exact), strict=True):
         assert_close(grad, reference, tolerance, "gradient")
     with torch.no_grad():
-        assert head_cross_entropy(hidden, weight, targets, "triton") == got
+        assert head_cross_entropy(hidden, weight, targets, "triton", cap=cap) == got
 
 
 @settings(max_examples=6)
@@ -44,6 +48,26 @@ def test_logits_far_from_zero_neither_overflow_nor_vanish(offset):
     hidden, weight, targets = make_inputs(6, 8, 700)
     hidden.detach()[:, 0], weight.detach()[:, 0] = 1.0, offset
     check(hidden, weight, targets, 2e-3)
+
+
+def test_the_cap_is_a_scaled_tanh():
+    hidden, weight, targets = make_inputs(5, 8, 20, scale=4)
+    expected = F.cross_entropy(3 * torch.tanh(hidden @ weight.T / 3), targets, reduction="sum")
+    assert_close(head_cross_entropy(hidden, weight, targets, "torch", cap=3), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("cap", "scale"), [(15, 1), (15.0, 20), (0.5, 1), (44.0, 100), (200.0, 100), (1e6, 1)]
+)
+def test_capped_logits_match_the_reference(cap, scale):
+    """Caps above 44 need the shift, and a huge one must not magnify the rounding of tanh."""
+    check(*make_inputs(7, 24, 300, scale=scale), 1e-4, cap)
+
+
+@pytest.mark.parametrize("cap", [0.0, -1.0, math.inf, math.nan])
+def test_a_cap_that_is_no_positive_number_is_refused(cap):
+    with pytest.raises(ValueError, match="cap must be a positive, finite number"):
+        head_cross_entropy(*make_inputs(4, 8, 20), cap=cap)
 
 
 def test_a_certain_answer_never_has_a_negative_loss():
@@ -78,19 +102,23 @@ def test_wrong_shapes_are_named():
     ("tokens", "width", "vocabulary", "scale"),
     [(4500, 256, 32768, 1), (4500, 256, 50257, 15), (301, 100, 1000, 1), (3, 64, 70, 1)],
 )
-def test_bf16(tokens, width, vocabulary, scale):
+@pytest.mark.parametrize("cap", [None, 15.0])
+def test_bf16(tokens, width, vocabulary, scale, cap):
     hidden, weight, targets = make_inputs(tokens, width, vocabulary, torch.bfloat16, scale)
-    check(hidden, weight.detach().bfloat16().float().requires_grad_(), targets, 1e-2)
+    check(hidden, weight.detach().bfloat16().float().requires_grad_(), targets, 1e-2, cap)
 
 
 def launch():
-    for tokens in (4, 2049):
+    for cap, tokens in itertools.product((None, 15.0), (4, 2049)):
         hidden = torch.zeros(tokens, 1024, dtype=torch.bfloat16)
-        head_cross_entropy(hidden, torch.zeros(32768, 1024), torch.zeros(tokens, dtype=torch.int64), "triton")
+        head_cross_entropy(
+            hidden, torch.zeros(32768, 1024), torch.zeros(tokens, dtype=torch.int64), "triton", cap=cap
+        )
 
 
 def test_it_compiles_once_for_each_architecture_and_fits():
-    for architecture, (product, rows) in compile_launches(launch, *GPUS).items():
-        assert product.spilled_bytes == rows.spilled_bytes == 0
-        assert product.shared_memory <= GPUS["sm_86"].shared_memory
-        assert ("cp.async.bulk.tensor" in product.ptx) == (architecture == "sm_90")
+    for architecture, kernels in compile_launches(launch, *GPUS).items():
+        assert len(kernels) == 4 and not any(kernel.spilled_bytes for kernel in kernels), kernels
+        for product in kernels[::2]:
+            assert product.shared_memory <= GPUS["sm_86"].shared_memory
+            assert ("cp.async.bulk.tensor" in product.ptx) == (architecture == "sm_90")
