@@ -1,4 +1,4 @@
-"""Causal attention within packed documents, on PyTorch's fused kernels."""
+"""Causal attention within packed documents."""
 
 from hydralm.kernels.attention.op import document_attention, select_backend
 from hydralm.kernels.attention.reference import masked_attention

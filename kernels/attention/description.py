@@ -16,7 +16,6 @@ from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape,
 from hydralm.kernels.documents import document_starts
 
 EFFICIENCY = Efficiency(0.29, 0.1)
-BLOCK_MASK_LAUNCHES = 12  # half of them, charged to each direction
 
 
 def _select(requested: str, device: torch.device, dtype: torch.dtype, shape: Shape) -> Choice:
@@ -41,11 +40,11 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
 
 def _cost(products: int, flops: int, like_q: Tensor, *_: Any) -> Work:
     """Each product covers the causal half of the scores."""
-    return Work(EFFICIENCY, products * like_q.numel() * like_q.shape[2], launches=BLOCK_MASK_LAUNCHES)
+    return Work(EFFICIENCY, products * like_q.numel() * like_q.shape[2])
 
 
 _COSTS = {
-    "aten::_scaled_dot_product_flash_attention": partial(_cost, 2),
-    "aten::_scaled_dot_product_flash_attention_backward": partial(_cost, 5),
+    "hydralm::attention": partial(_cost, 2),
+    "hydralm::attention_backward": partial(_cost, 5),
 }
 ATTENTION = Op("attention", ("triton",), _select, _cases, _COSTS)

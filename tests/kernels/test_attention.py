@@ -1,61 +1,192 @@
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
-from hydralm.kernels.attention import document_attention
-from hydralm.kernels.attention.op import BLOCK, block_mask
+from hydralm.kernels.attention import document_attention, flash, select_backend
+from hydralm.kernels.backend import BackendError
 from hydralm.kernels.documents import document_starts
-from tests.support.numerics import DEVICE, assert_close
+from tests.support.aot import GPUS, compile_launches
+from tests.support.interpreter import quick_interpreter  # noqa: F401
+from tests.support.numerics import DEVICE, assert_close, poisoned_memory
+
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
+
+GPU_BACKENDS = ["triton"]
 
 
-def starts_of(lengths):
-    doc_ids = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[None]
-    return document_starts(doc_ids.int().to(DEVICE), doc_ids)
+def starts_of(rows, window=None):
+    """Each row is a list of its documents' lengths."""
+    doc_ids = torch.stack([torch.arange(len(row)).repeat_interleave(torch.tensor(row)) for row in rows])
+    starts = document_starts(doc_ids.int(), doc_ids)
+    return (starts.maximum(torch.arange(starts.shape[1]) + 1 - window) if window else starts).to(DEVICE)
 
 
-def listed(counts, indices):
-    return {(row, int(j)) for row, n in enumerate(counts[0, 0]) for j in indices[0, 0, row, :n]}
+def make_inputs(starts, heads, kv_heads, dim, dtype=torch.float32, scale=1.0):
+    """Slices of one projection, as in a layer."""
+    projection = torch.randn(*starts.shape, heads + 2 * kv_heads, dim, device=starts.device)
+    projection[:, :, :heads] *= scale
+    parts = projection.to(dtype).transpose(1, 2).split((heads, kv_heads, kv_heads), dim=1)
+    return [part.requires_grad_() for part in parts]
 
 
-@settings(max_examples=40)
-@given(st.lists(st.sampled_from([1, 5, 127, 128, 129, 256, 300, 511]), min_size=1, max_size=5))
-def test_the_block_mask_lists_exactly_the_blocks_that_hold_visible_keys(lengths):
-    visible = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths))
-    tiles = {
-        (i, j): tile
-        for i, band in enumerate(visible.split(BLOCK))
-        for j, tile in enumerate(band.split(BLOCK, 1))
-    }
-    full = {place for place, tile in tiles.items() if tile.all() and place[0] != place[1]}
-    partial = {place for place, tile in tiles.items() if tile.any()} - full
-
-    mask = block_mask(starts_of(lengths))
-    assert listed(mask.kv_num_blocks, mask.kv_indices) == partial
-    assert listed(mask.full_kv_num_blocks, mask.full_kv_indices) == full
-    assert listed(mask.q_num_blocks, mask.q_indices) == {(j, i) for i, j in partial}
-    assert listed(mask.full_q_num_blocks, mask.full_q_indices) == {(j, i) for i, j in full}
-    positions = torch.arange(sum(lengths), device=DEVICE)
-    assert torch.equal(mask.mask_mod(0, 0, positions[:, None], positions).cpu(), visible.bool())
+def by_formula(q, k, v, starts):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    positions = torch.arange(q.shape[2], device=q.device)
+    hidden = (positions < starts[:, None, :, None]) | (positions > positions[:, None])
+    return (q @ k.mT / q.shape[3] ** 0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("lengths", [[1, 30, 19], [128, 300, 1, 200]])
-def test_attention_matches_each_document_on_its_own(lengths):
-    dtype, tolerance = (torch.bfloat16, 1e-2) if DEVICE.type == "cuda" else (torch.float32, 1e-5)
-    inputs = [torch.randn(1, heads, sum(lengths), 32, device=DEVICE).to(dtype) for heads in (4, 2, 2)]
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    pieces = []
-    for q, k, v in zip(*(tensor.split(lengths, dim=2) for tensor in exact), strict=True):
-        scores = q @ k.repeat_interleave(2, dim=1).mT / 32**0.5
-        future = torch.ones_like(scores, dtype=torch.bool).triu(1)
-        pieces.append(scores.masked_fill(future, -torch.inf).softmax(-1) @ v.repeat_interleave(2, dim=1))
-    got, expected = document_attention(*inputs, starts_of(lengths)), torch.cat(pieces, dim=2)
-    assert_close(got, expected, tolerance)
-    upstream = torch.randn_like(got)
-    grads = (
-        torch.autograd.grad(got, inputs, upstream),
-        torch.autograd.grad(expected, exact, upstream.double()),
-    )
-    for name, grad, reference in zip("qkv", *grads, strict=True):
-        assert_close(grad, reference, tolerance, name)
+def results(attend, inputs, upstream, *rest):
+    out = attend(*inputs, *rest)
+    return out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))
+
+
+def check(inputs, starts, backend, tolerance):
+    upstream = torch.randn_like(inputs[0])
+    expected = results(by_formula, [x.detach().double().requires_grad_() for x in inputs], upstream, starts)
+    with poisoned_memory():
+        got = results(document_attention, inputs, upstream, starts, backend)
+    for name, result, reference in zip(("out", "dq", "dk", "dv"), got, expected, strict=True):
+        assert_close(result, reference, tolerance, name)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize(
+    ("rows", "window", "heads", "kv_heads", "dim"),
+    [
+        ([[1, 30, 19], [50]], None, 4, 2, 16),
+        ([[32, 1, 70]], None, 1, 1, 48),
+        ([[90, 7]], 20, 2, 1, 16),
+        ([[2, 17]], None, 1, 1, 256),
+    ],
+)
+def test_attention_matches_the_formula(rows, window, heads, kv_heads, dim, backend):
+    starts = starts_of(rows, window)
+    check(make_inputs(starts, heads, kv_heads, dim), starts, backend, 1e-5)
+
+
+def test_large_scores_do_not_overflow():
+    starts = starts_of([[20, 20]])
+    check(make_inputs(starts, 1, 1, 16, scale=60), starts, "triton", 1e-4)
+
+
+def test_any_strides_are_taken_and_a_tokens_heads_come_out_adjacent():
+    starts = starts_of([[9, 12]]).expand(2, -1)
+    q = torch.randn(2, 2, 16, 21, device=DEVICE).mT
+    k = torch.randn(2, 2, 21, 17, device=DEVICE)[..., 1:]
+    v = torch.randn(1, 1, 21, 16, device=DEVICE).expand(2, 2, -1, -1)
+    check([x.requires_grad_() for x in (q, k, v)], starts, "triton", 1e-5)
+    assert document_attention(q, k, v, starts, "triton").transpose(1, 2).is_contiguous()
+
+
+def test_tiles_that_no_query_sees_are_never_read():
+    """A masked NaN would still spoil a product."""
+    starts = starts_of([[128, 32, 32]])
+    inputs = make_inputs(starts, 1, 1, 16)
+    for x in inputs:
+        x.detach()[:, :, :128] = torch.nan
+    for result in results(document_attention, inputs, torch.randn_like(inputs[0]), starts, "triton"):
+        assert result[:, :, 128:].isfinite().all()
+
+
+def test_no_tokens_give_empty_results():
+    starts = torch.zeros(2, 0, dtype=torch.int32, device=DEVICE)
+    check(make_inputs(starts, 2, 1, 16), starts, "triton", 0.0)
+
+
+def test_bad_operands_are_named():
+    starts = starts_of([[4]])
+    q, k, v = make_inputs(starts, 3, 1, 16)
+    for operands, message in [
+        ((q, k, v, starts[:, 1:]), r"got \(1, 3, 4, 16\), .* and \(1, 3\)"),
+        ((q, q[:, :2], q[:, :2], starts), "the 2 heads of k and v must divide the 3 heads"),
+        ((q, k.double(), v, starts), "must have one dtype"),
+        ((q, k, v, starts.float()), "starts must be int32 or int64"),
+        ((q, k, v, starts.to("meta")), "must be on one device"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            document_attention(*operands)
+    with pytest.raises(BackendError, match="needs a head width from 16 to 256"):
+        select_backend("triton", DEVICE, torch.float32, 512)
+
+
+def test_a_plan_counts_the_flops_that_pytorch_would():
+    starts = torch.zeros(2, 64, dtype=torch.int32, device="meta")
+    inputs = make_inputs(starts, 4, 2, 32, torch.bfloat16)
+    with FlopCounterMode(display=False) as counter:
+        document_attention(*inputs, starts).sum().backward()
+    assert counter.get_total_flops() == (2 + 5) * 2 * (2 * 4 * 64 * 64 * 32)
+
+
+def test_one_graph_serves_every_batch_and_length():
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(document_attention, backend=count, fullgraph=True, dynamic=True)
+    for rows in ([[5, 6], [11]], [[20], [1, 19], [7, 13]]):
+        starts = starts_of(rows)
+        inputs = [torch.randn(len(rows), 1, sum(rows[0]), 16, device=DEVICE).requires_grad_() for _ in "qkv"]
+        operands = inputs, torch.randn_like(inputs[0]), starts, "triton"
+        assert all(map(torch.equal, results(compiled, *operands), results(document_attention, *operands)))
+    assert len(graphs) == 1
+
+
+PACKINGS = [
+    ([[1024], [1024]], None),
+    ([[1, 127, 128, 129, 300, 64, 2, 250], [1001], [1] * 1001], None),
+    ([[700, 599]], 256),
+    ([[130, 3]], 5),
+    ([[3]], None),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 2, 128), (3, 3, 128), (6, 6, 64), (6, 2, 64)])
+def test_bf16(heads, kv_heads, dim, backend):
+    for rows, window in PACKINGS:
+        starts = starts_of(rows, window)
+        check(make_inputs(starts, heads, kv_heads, dim, torch.bfloat16), starts, backend, 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("small_card", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dim", [16, 80, 256])
+def test_other_head_widths(dim, dtype, small_card, monkeypatch):
+    if small_card:
+        monkeypatch.setattr(flash, "gpu_of", lambda device: GPUS["sm_86"])
+    starts = starts_of(*PACKINGS[1])
+    check(make_inputs(starts, 4, 2, dim, dtype), starts, "triton", 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_cuda_graph_replays_new_documents_bit_for_bit(dim, backend):
+    starts = starts_of([[2048]] * 8)
+    inputs = make_inputs(starts, 8, 2, dim, torch.bfloat16)
+    operands = inputs, torch.randn_like(inputs[0]), starts, backend
+    results(document_attention, *operands)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = results(document_attention, *operands)
+    for rows in ([[300, 1000, 748]] * 8, [[2048]] * 8):
+        starts.copy_(starts_of(rows))
+        graph.replay()
+        assert all(map(torch.equal, replayed, results(document_attention, *operands)))
+
+
+def launch():
+    for dim, dtype in ((128, torch.bfloat16), (256, torch.bfloat16), (256, torch.float32)):
+        for shape in ((1, 1), (2, 64), (3, 301)):
+            starts = torch.zeros(shape, dtype=torch.int32)
+            document_attention(*make_inputs(starts, 4, 2, dim, dtype), starts, "triton").sum().backward()
+
+
+def test_the_kernels_compile_once_for_all_lengths_and_fit_a_consumer_card():
+    (kernels,) = compile_launches(launch, "sm_86").values()
+    assert len(kernels) == 9, kernels
+    assert all(kernel.shared_memory <= GPUS["sm_86"].shared_memory for kernel in kernels), kernels
