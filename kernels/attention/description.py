@@ -47,4 +47,4 @@ _COSTS = {
     "hydralm::attention": partial(_cost, 2),
     "hydralm::attention_backward": partial(_cost, 5),
 }
-ATTENTION = Op("attention", ("triton",), _select, _cases, _COSTS)
+ATTENTION = Op("attention", ("cuda", "triton"), _select, _cases, _COSTS)

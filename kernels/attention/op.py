@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from hydralm.kernels.attention import hopper
 from hydralm.kernels.attention.reference import masked_attention
 from hydralm.kernels.backend import Choice, choose
 from hydralm.kernels.hardware import on_operands_gpu
 
 WIDEST_HEAD = 256
-_MODULES = {"triton": "hydralm.kernels.attention.flash"}
+_MODULES = {"cuda": "hydralm.kernels.attention.hopper", "triton": "hydralm.kernels.attention.flash"}
 
 
 def select_backend(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> Choice:
@@ -21,7 +22,8 @@ def select_backend(requested: str, device: torch.device, dtype: torch.dtype, hea
         obstacle = "needs bf16, fp16 or fp32"
     elif not 16 <= head_dim <= WIDEST_HEAD:
         obstacle = f"needs a head width from 16 to {WIDEST_HEAD}"
-    return choose("attention", requested, device, {"triton": obstacle})
+    obstacles = {"cuda": hopper.obstacle(device, dtype, head_dim), "triton": obstacle}
+    return choose("attention", requested, device, obstacles)
 
 
 def document_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, backend: str = "auto") -> Tensor:

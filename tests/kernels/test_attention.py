@@ -2,16 +2,19 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hydralm.kernels import nvrtc
 from hydralm.kernels.attention import document_attention, flash, select_backend
 from hydralm.kernels.backend import BackendError
 from hydralm.kernels.documents import document_starts
+from hydralm.kernels.hardware import gpu_of
 from tests.support.aot import GPUS, compile_launches
 from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
 
-GPU_BACKENDS = ["triton"]
+on_hopper = pytest.mark.skipif(gpu_of(DEVICE).capability != (9, 0), reason="needs a Hopper GPU")
+GPU_BACKENDS = ["triton", pytest.param("cuda", marks=on_hopper)]
 
 
 def starts_of(rows, window=None):
@@ -38,7 +41,7 @@ def by_formula(q, k, v, starts):
 
 def results(attend, inputs, upstream, *rest):
     out = attend(*inputs, *rest)
-    return out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))
+    return out.detach(), *torch.autograd.grad(out, inputs, upstream.to(out.dtype))
 
 
 def check(inputs, starts, backend, tolerance):
@@ -177,6 +180,22 @@ def test_a_cuda_graph_replays_new_documents_bit_for_bit(dim, backend):
         starts.copy_(starts_of(rows))
         graph.replay()
         assert all(map(torch.equal, replayed, results(document_attention, *operands)))
+
+
+@pytest.mark.parametrize("source", ["forward", "queries", "keys"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_hopper_kernels_keep_their_tiles_in_registers(source, dim):
+    (usage,) = nvrtc.build(f"attention_{source}.cu", "sm_90a", DIM=dim, HEADS=6, GROUP=3).usage.values()
+    assert usage.spilled_bytes == 0
+
+
+def test_an_h100_takes_the_cuda_backend_where_it_can():
+    def backend(dtype, dim):
+        return select_backend("auto", torch.device("meta"), dtype, dim).backend
+
+    assert backend(torch.bfloat16, 64) == backend(torch.bfloat16, 128) == "cuda"
+    assert backend(torch.bfloat16, 96) == backend(torch.float32, 64) == "triton"
+    assert backend(torch.float64, 64) == "torch"
 
 
 def launch():

@@ -1,0 +1,81 @@
+"""The cuda backend: warp-specialised kernels for Hopper, from csrc/attention_*.cu."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydralm.kernels import nvrtc
+from hydralm.kernels.hardware import gpu_of
+
+OWNED, BOX, THREADS = 128, 64, 384
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (
+        ("jobs_taken", ctypes.c_void_p),
+        ("batch_size", ctypes.c_int),
+        ("length", ctypes.c_int),
+        ("section", ctypes.c_int),
+    )
+
+
+def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    if dtype != torch.bfloat16 or head_dim not in (64, 128):
+        return "needs bf16 heads of width 64 or 128"
+    if gpu_of(device).capability != (9, 0):
+        return "needs compute capability 9.0"
+    return nvrtc.obstacle(device) if device.type == "cuda" else None
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, out: Tensor, log_sums: Tensor) -> None:
+    _launch("attention_forward.cu", "attend", starts.new_zeros(()), (q, k, v), starts, out, log_sums)
+
+
+def backward(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, out: Tensor, log_sums: Tensor,
+    dq: Tensor, dk: Tensor, dv: Tensor,
+) -> None:  # fmt: skip
+    batch, heads, length = log_sums.shape
+    notes = log_sums.new_empty(batch, heads, 2, length + -length % OWNED)
+    shared, counters = (notes, torch.empty_like(starts)), starts.new_zeros(2)
+    inputs = q, k, v, d_out
+    _launch(
+        "attention_queries.cu", "query_gradients", counters[0], (*inputs, out), starts, log_sums, *shared, dq
+    )
+    _launch("attention_keys.cu", "key_gradients", counters[1], inputs, *shared, dk, dv)
+
+
+def _launch(source: str, name: str, counter: Tensor, copied: tuple[Tensor, ...], *others: Tensor) -> None:
+    """`copied` are the tensors that the copy engine reads, beginning with q and k."""
+    q, k, *_ = copied
+    batch, heads, length, dim = q.shape
+    kernel = nvrtc.load(source, name, q.device, DIM=dim, HEADS=heads, GROUP=heads // k.shape[1])
+    gpu, tiles = gpu_of(q.device), -(-length // OWNED)
+    # With two jobs for each block in a section, its light jobs even out its heavy ones.
+    problem = _Problem(counter.data_ptr(), batch, length, section=-(-2 * gpu.multiprocessors // tiles))
+    grid = (min(gpu.multiprocessors, batch * heads * tiles),)
+    kernel.launch(grid, THREADS, *map(_tensor_map, copied), problem, *others, shared_memory=gpu.shared_memory)
+
+
+def _tensor_map(x: Tensor) -> Any:
+    """Of [batch, heads, seq, dim]. The driver needs a current context, which zeroing a counter has made."""
+    from cuda.bindings import driver
+
+    status, encoded = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+        driver.cuuint32_t(x.dim()),
+        x.data_ptr(),
+        [driver.cuuint64_t(size) for size in x.shape[::-1]],
+        [driver.cuuint64_t(stride * x.element_size()) for stride in x.stride()[-2::-1]],
+        [driver.cuuint32_t(side) for side in (BOX, BOX, 1, 1)],
+        [driver.cuuint32_t(1)] * x.dim(),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if status:
+        raise nvrtc.CudaError(f"cuTensorMapEncodeTiled failed with {status.name}")
+    return (ctypes.c_char * 128).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
