@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hydralm.common.console import console
+from hydralm.common.errors import UserError
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -15,16 +16,29 @@ def main(arguments: Sequence[str]) -> None:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help="a setting that picks the arm to compare with; repeat it if need be (default: the first arm)",
+        help="a setting or name of the arm to compare with; repeat it if need be (default: the first arm)",
     )
+    parser.add_argument(
+        "--name",
+        metavar=("KEY=VALUE", "NAME"),
+        nargs=2,
+        action="append",
+        default=[],
+        help="what to call the arm or arms with this setting; quote several settings as one argument",
+    )
+    parser.add_argument("--log", choices=("x", "y", "xy"), default="", help="the curves' logarithmic axes")
     parser.add_argument("--out", type=Path, help="where to write (default: FOLDER/report)")
     options = parser.parse_args(arguments)
     from hydralm.experiments.report import PAGE, write_report  # slow to import, and --help should not wait
+    from hydralm.experiments.report.text import printable
 
     folder = options.folder.expanduser()
     out = (options.out or folder / "report").expanduser()
-    arms, caveats = write_report(folder, out, options.baseline)
-    console.print(arms)
+    try:
+        results, caveats = write_report(folder, out, options.baseline, options.name, options.log)
+    except UserError as error:  # it may quote a path or a file
+        raise UserError(printable(str(error), keep="\n")) from None
+    console.print(results)
     for caveat in caveats:
         console.print(f"warning: {caveat}")
-    print(out / PAGE)
+    print(printable(str(out / PAGE)))

@@ -10,36 +10,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from hydralm.common.errors import UserError
-from hydralm.config.overrides import flatten
-from hydralm.config.schema import RunConfig
-from hydralm.experiments.report.caveats import caveats
 from hydralm.experiments.report.comparison import compare
+from hydralm.experiments.report.curves import curve, seconds
 from hydralm.experiments.report.intervals import difference
-from hydralm.experiments.report.naming import names
-from hydralm.experiments.report.plots import seconds_by_step
 from hydralm.experiments.report.runs import read_runs
-from hydralm.experiments.report.tables import tables
+from tests.experiments.report_support import SWEEP, column, summarise, write_arm
 from tests.experiments.support import hydralm, read_csv, write_job
 
-SWEEP = Path("sweep")
 scores = st.lists(st.integers(0, 1000), min_size=2, max_size=6, unique=True)
-
-
-def write_arm(settings, *by_seed, **summary):
-    return [write_job(SWEEP, settings | {"seed": n}, score, **summary) for n, score in enumerate(by_seed)]
-
-
-def summarise(*baseline):
-    """The tables by name, with their cells as the page shows them, and the caveats as one text."""
-    comparison = compare(read_runs(SWEEP), baseline)
-    shown = {
-        t.name: [{c: str(row[c] or "") for c in t.columns} for row in t.rows] for t in tables(comparison)
-    }
-    return shown, "\n".join(caveats(comparison))
-
-
-def column(rows, name):
-    return [row[name] for row in rows if row.get("measure") != "tokens/s"]
 
 
 @settings(max_examples=15)
@@ -152,26 +130,18 @@ def test_lone_runs_are_compared_and_a_repeated_seed_counts_once():
     assert "model.norm=rmsnorm has 1 run(s) that repeat a seed" in warnings
 
 
-def test_names_say_what_differs_as_a_user_would():
-    def named(*arms):
-        return names([flatten(RunConfig()) | arm for arm in arms])
-
-    all_torch = dict.fromkeys(flatten(RunConfig().kernels, "kernels."), "torch")
-    assert named(all_torch, {}, {"kernels.mhc": "torch"}) == [
-        "kernels=torch",
-        "kernels=auto",
-        "kernels.mhc=torch",
-    ]
-    dense = {"model.name": "dense", "model.pattern": "*-", "model.mlp.width": 8}
-    assert named({}, dense, dense | {"model.mlp.width": 16}) == [
-        "model.name=custom model.mlp.width=768",
-        "model.name=dense model.mlp.width=8",
-        "model.name=dense model.mlp.width=16",
-    ]
-    assert named({}, {"train.recompute": ["moe", "mlp"]}) == [
-        "train.recompute=[]",
-        "train.recompute=[moe,mlp]",
-    ]
+@pytest.mark.parametrize("summary", [{"status": "diverged"}, {"val_loss": 30.0}], ids=["named", "released"])
+def test_a_diverged_run_is_never_the_best(summary):
+    write_arm({"model.width": 64}, 2.0, **summary)
+    write_arm({"model.width": 128}, 2.5, 2.6)
+    for arm in ({"model.width": 128, "optim.lr": 1.0}, {"model.width": 192}):
+        write_arm(arm, 1.0, 1.1)
+        write_job(SWEEP, arm | {"seed": 2}, 1.0, **summary)
+    shown, _ = summarise()
+    assert column(shown["arms"], "status") == ["diverged", "finished", "2 finished, 1 diverged"]
+    assert column(shown["arms"], "bits per byte")[:2] == ["", "2.5500"]
+    assert column(shown["differences"], "verdict") == ["none, as 1 run(s) diverged"]
+    assert column(shown["failures"], "status") == ["diverged"] * 3
 
 
 class Page(HTMLParser):
@@ -200,6 +170,7 @@ def test_the_page_stands_alone_and_hostile_names_stay_text():
     assert hostile in page.text
     assert not page.tags & {"script", "link", "a"}
     plots = {"quality", "differences", "loss_by_tokens", "loss_by_time", "speed", "learning_rates"}
+    plots |= {"validation_by_tokens", "validation_by_time"}
     assert {path.stem for path in out.glob("*.pdf")} == {path.stem for path in out.glob("*.svg")} == plots
     embedded = {
         base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in page.sources
@@ -220,7 +191,7 @@ def test_loss_against_time_does_not_charge_an_arm_for_compiling():
     cold.metrics.write_text(cold.metrics.read_text().replace('"step_time": 0.5', '"step_time": 90', 1))
     (arm,) = compare(read_runs(SWEEP)).arms
     assert arm.values("first_step_time") == {0: 90, 1: 0.5}
-    assert seconds_by_step(arm).tolist() == [0.5, 1, 1.5, 2, 2.5]
+    assert curve(arm, "loss", seconds).x.tolist() == [0.5, 1, 1.5, 2, 2.5]
 
 
 def test_a_sweep_in_which_everything_failed_still_gets_a_page():
@@ -237,9 +208,9 @@ def test_mistakes_get_a_short_message(capsys):
     assert "is not a folder" in refusal(SWEEP)
     SWEEP.mkdir()
     assert "holds no runs" in refusal(SWEEP)
-    write_arm({"model.width": 64}, 2.0)
-    (job,) = write_arm({"model.width": 128}, 2.0)
+    jobs = write_arm({"model.width": 64}, 2.0) + write_arm({"model.width": 128}, 2.0)
     assert "model.width=128" in refusal(SWEEP, "--baseline", "model.width=7")
     assert "fits 2 of the arms" in refusal(SWEEP, "--baseline", "model.norm=rmsnorm")
-    job.summary.write_text("{")
-    assert f"{job.summary} is damaged" in refusal(SWEEP)
+    for job in jobs:
+        job.summary.write_text("{")
+    assert f"{jobs[0].summary} is damaged" in refusal(SWEEP)

@@ -5,27 +5,38 @@ from pathlib import Path
 
 from hydralm.experiments.report.caveats import caveats
 from hydralm.experiments.report.comparison import compare
-from hydralm.experiments.report.formats import to_csv, to_html, to_markdown, to_text
-from hydralm.experiments.report.plots import write_plots
+from hydralm.experiments.report.curves import curve_rows
+from hydralm.experiments.report.formats import Page, rows_to_csv, to_csv, to_html, to_markdown, to_text
+from hydralm.experiments.report.output import PAGE, write_files
+from hydralm.experiments.report.plots import draw_plots
 from hydralm.experiments.report.runs import read_runs
-from hydralm.experiments.report.tables import tables
+from hydralm.experiments.report.tables import findings, tables
 
 __all__ = ["PAGE", "write_report"]
 
-PAGE = "report.html"
 
+def write_report(
+    folder: Path,
+    out: Path,
+    baseline: Sequence[str] = (),
+    names: Sequence[tuple[str, str]] = (),
+    log_axes: str = "",
+) -> tuple[str, list[str]]:
+    """Write the page, its tables and its plots into `out`. Returns the results as text, and the caveats.
 
-def write_report(folder: Path, out: Path, baseline: Sequence[str] = ()) -> tuple[str, list[str]]:
-    """Write the page, its tables and its plots into `out`. Returns the arms as text, and the caveats."""
-    comparison = compare(read_runs(folder), baseline)
-    title, shown, warnings = folder.resolve().name, tables(comparison), caveats(comparison)
-    out.mkdir(parents=True, exist_ok=True)
-    images = write_plots(comparison, out)
-    files = {
-        PAGE: to_html(title, warnings, shown, images),
-        "report.md": to_markdown(title, warnings, shown, images),
-        **{f"{table.name}.csv": to_csv(table) for table in shown},
+    `names` pairs KEY=VALUE terms with a name for them. `log_axes` is x, y or xy, for the curves.
+    """
+    comparison = compare(read_runs(folder), baseline, names)
+    images = draw_plots(comparison, log_axes)
+    page = Page(folder.resolve().name, findings(comparison), caveats(comparison), tables(comparison), images)
+    texts = {
+        PAGE: to_html(page),
+        "report.md": to_markdown(page),
+        **{f"{table.name}.csv": to_csv(table) for table in page.tables},
+        **({"curves.csv": rows_to_csv(curve_rows(comparison))} if comparison.finished_arms else {}),
     }
-    for name, text in files.items():
-        (out / name).write_text(text, encoding="utf-8", newline="")
-    return to_text(shown[0]), warnings
+    files = {name: text.encode() for name, text in texts.items()}
+    for image in images:
+        files |= {f"{image.name}.svg": image.svg, f"{image.name}.pdf": image.pdf}
+    write_files(out, files)
+    return "\n".join([to_text(page.tables[0]), *page.findings]), page.caveats

@@ -4,29 +4,48 @@ import base64
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import resources
+from typing import NamedTuple
 
 import jinja2
 
 from hydralm.experiments.report.plots import Image
 from hydralm.experiments.report.tables import Cell, Number, Table
+from hydralm.experiments.report.text import printable
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 MARKDOWN_SYNTAX = re.compile(r"[\\`*|<>\[\]&~$#]|(?<![^\W_])_|_(?![^\W_])")
+# The tables that come before the plots. On a ladder, the laws say more than each arm's difference.
+LEADING = {"arms", "differences"}
+LEADING_ON_A_LADDER = {"arms", "scaling_laws", "savings", "predictions"}
 
 
-def to_html(title: str, caveats: Sequence[str], tables: Sequence[Table], images: Sequence[Image]) -> str:
+class Page(NamedTuple):
+    title: str
+    findings: list[str]
+    caveats: list[str]
+    tables: list[Table]
+    images: list[Image]
+
+
+def to_html(page: Page) -> str:
     source = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    return environment.from_string(source).render(title=title, caveats=caveats, tables=tables, images=images)
+    leading = LEADING_ON_A_LADDER if any(table.name == "scaling_laws" for table in page.tables) else LEADING
+    return _shown(environment.from_string(source).render(leading=leading, **page._asdict()))
 
 
-def to_markdown(title: str, caveats: Sequence[str], tables: Sequence[Table], images: Sequence[Image]) -> str:
-    blocks = [f"# {_markdown(title)}", *(f"> {_markdown(caveat)}" for caveat in caveats)]
-    for table in tables:
+def _shown(text: str) -> str:
+    return "\n".join(line if line.isprintable() else printable(line) for line in text.split("\n"))
+
+
+def to_markdown(page: Page) -> str:
+    blocks = [f"# {_markdown(page.title)}", *map(_markdown, page.findings)]
+    blocks += [f"> {_markdown(caveat)}" for caveat in page.caveats]
+    for table in page.tables:
         columns = table.columns
         lines = [
             [_markdown(column) for column in columns],
@@ -35,33 +54,36 @@ def to_markdown(title: str, caveats: Sequence[str], tables: Sequence[Table], ima
         ]
         grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         blocks += [f"## {table.title}", _markdown(table.note), grid]
-    if images:
-        blocks += ["## Plots", *(f"![{image.caption}]({image.name}.svg)" for image in images)]
+    if page.images:
+        blocks += ["## Plots", *(f"![{image.caption}]({image.name}.svg)" for image in page.images)]
     return "\n\n".join(blocks) + "\n"
 
 
 def _markdown(cell: Cell) -> str:
-    return "" if cell is None else MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(str(cell).split()))
+    return "" if cell is None else MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(" ".join(str(cell).split())))
 
 
 def to_text(table: Table) -> str:
     """For a terminal. The first column comes last, where its long names push nothing aside."""
     columns = [*table.columns[1:], table.columns[0]]
-    lines = [columns, *([str(row[column] or "") for column in columns] for row in table.rows)]
+    lines = [columns, *([printable(str(row[column] or "")) for column in columns] for row in table.rows)]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def to_csv(table: Table) -> str:
     """Numbers are written in full, and not as the page rounds them."""
-    text, columns = io.StringIO(), table.columns
-    writer = csv.writer(text)
-    writer.writerow(map(_csv, columns))
-    writer.writerows([_csv(row[column]) for column in columns] for row in table.rows)
+    columns = table.columns
+    return rows_to_csv([columns, *([row[column] for column in columns] for row in table.rows)])
+
+
+def rows_to_csv(rows: Iterable[Sequence[Cell | float]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_csv, row) for row in rows)
     return text.getvalue()
 
 
-def _csv(cell: Cell) -> float | str | None:
-    if isinstance(cell, Number):
-        return cell.value
-    return f"'{cell}" if cell and FORMULA_START.match(cell) else cell
+def _csv(cell: Cell | float) -> float | str | None:
+    if not isinstance(cell, str):
+        return cell.value if isinstance(cell, Number) else cell
+    return _shown(f"'{cell}" if FORMULA_START.match(cell) else cell)

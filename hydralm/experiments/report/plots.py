@@ -1,25 +1,27 @@
 """The report's plots. Each arm has one colour throughout."""
 
+import io
 import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from hydralm.experiments.report.comparison import MEMORY, MFU, SPEED, Arm, Comparison, Measure
+from hydralm.experiments.report.curves import Axis, curve, seconds, tokens
 from hydralm.experiments.report.intervals import CONFIDENCE
+from hydralm.experiments.report.scaling import FLOPS, REACH, Series, frontier, ladder
 
 WIDTH_INCHES = 7.0
-CURVE_POINTS = 60
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
 DASHES = ("-", "--", ":", "-.")
+PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 PERCENT = FuncFormatter(lambda share, _: f"{100 * share:g}%")
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a setting is not a formula
@@ -40,6 +42,7 @@ class Image(NamedTuple):
     name: str  # of its files
     caption: str
     svg: bytes
+    pdf: bytes
 
 
 class Plot(NamedTuple):
@@ -48,29 +51,40 @@ class Plot(NamedTuple):
     figure: Figure
 
 
-def write_plots(comparison: Comparison, out: Path) -> list[Image]:
-    """Save each plot as PDF and SVG."""
-    images = []
+def draw_plots(comparison: Comparison, log_axes: str = "") -> list[Image]:
+    """`log_axes` names the axes of the curves that are logarithmic: x, y or xy."""
     with matplotlib.rc_context(STYLE):
-        for name, caption, figure in _Painter(comparison).plots():
-            figure.savefig(out / f"{name}.pdf")
-            figure.savefig(out / f"{name}.svg")
-            images.append(Image(name, caption, (out / f"{name}.svg").read_bytes()))
-    return images
+        return [
+            Image(name, caption, _saved(figure, "svg"), _saved(figure, "pdf"))
+            for name, caption, figure in _Painter(comparison, log_axes).plots()
+        ]
+
+
+def _saved(figure: Figure, format: str) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=format)
+    return file.getvalue()
 
 
 class _Painter:
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, log_axes: str) -> None:
         self.comparison = comparison
+        self.log_axes = log_axes
         self.arms = comparison.finished_arms
-        pens = itertools.cycle({"color": colour, "linestyle": dash} for dash in DASHES for colour in COLOURS)
-        names = dict.fromkeys(arm.name for arm in (*comparison.arms, *comparison.grids))
-        self.pens: dict[str, dict[str, Any]] = dict(zip(names, pens, strict=False))
+        self.pens = _pens([arm.name for arm in (*comparison.arms, *comparison.grids)])
 
     def plots(self) -> Iterator[Plot]:
         comparison = self.comparison
         if not self.arms:
             return
+        for unit, families in ladder(comparison).items():
+            caption = (
+                f"The final score against {unit}, with each family's fit and its {CONFIDENCE:.0%} interval. "
+                "Dashes are extrapolated, and hollow points are not fitted."
+            )
+            name = "scaling_by_flops" if unit == FLOPS else "scaling_by_time"
+            if any(series.points for series in families):
+                yield Plot(name, caption, self.scaling(families))
         yield Plot("quality", "Each seed's final score, and their mean.", self.dots([comparison.quality]))
         if comparison.differences(comparison.quality):
             caption = (
@@ -80,10 +94,15 @@ class _Painter:
         if comparison.accuracies:
             caption = "Accuracy by length: the mean, and the range over seeds. Training's length is dotted."
             yield Plot("accuracy", caption, self.accuracy())
-        caption = "Smoothed training loss, with its range over seeds. Dots are validation loss."
-        yield Plot("loss_by_tokens", caption, self.loss(by_time=False))
-        caption = "The same against time, at the pace of each arm's median step. Compiling is left out."
-        yield Plot("loss_by_time", caption, self.loss(by_time=True))
+        time = "as measured" if comparison.timed else "at the pace of each run's median step"
+        for name, subject, smooth in (
+            ("validation", "The validation score", False),
+            ("loss", "Smoothed training loss", True),
+        ):
+            caption = f"{subject}: the mean, and the range over seeds."
+            yield Plot(f"{name}_by_tokens", caption, self.curves(tokens, training=smooth))
+            caption = f"{subject} against the time in training steps, {time}. Compiling is left out."
+            yield Plot(f"{name}_by_time", caption, self.curves(seconds, training=smooth))
         measured = [m for m in (SPEED, MFU, MEMORY) if any(arm.values(m.key) for arm in self.arms)]
         yield Plot(
             "speed", "Speed and memory: each seed, and their mean.", self.dots(measured, from_zero=True)
@@ -121,28 +140,57 @@ class _Painter:
         axes.set_xlabel(f"{quality.label}, minus the baseline's")
         return figure
 
-    def loss(self, by_time: bool) -> Figure:
-        figure, axes = _chart(self.arms)
-        ceiling = 0.0
+    def curves(self, axis: Axis, training: bool) -> Figure:
+        figure, axes = _chart([arm.name for arm in self.arms])
+        quality, ceilings = self.comparison.quality, []
         for arm in self.arms:
-            loss, validation = _by_seed(arm, "loss"), _by_seed(arm, "val_loss").mean(0)
-            x = seconds_by_step(arm) if by_time else _by_seed(arm, "tokens").mean(0)
-            smooth = _binned(loss)
-            self._band(axes, arm, _binned(x), smooth)
-            axes.plot(x, validation, "o", color=self.pens[arm.name]["color"], markersize=4)
-            # The first tenth falls so steeply that it would squash the rest.
-            later = np.append(smooth[:, smooth.shape[1] // 10 :], validation)
-            ceiling = max(ceiling, np.nanmax(later))
-        floor = axes.dataLim.y0
-        margin = 0.05 * (ceiling - floor) or 0.05
-        axes.set(xlabel="seconds" if by_time else "tokens", ylabel="loss, nats")
-        axes.set(xlim=(0, None), ylim=(floor - margin, ceiling + margin))
-        if not by_time:
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            if line := curve(arm, "loss" if training else quality.key, axis, smooth=training):
+                self._band(axes, arm, *line, marker="" if training or len(line.x) > 20 else "o")
+                ceilings.append(line.seeds[:, len(line.x) // 10 :].max())
+        x_label = "tokens" if axis is tokens else f"{self.comparison.time_unit} of training steps"
+        axes.set(xlabel=x_label, ylabel="training loss, nats" if training else quality.label)
+        if not ceilings:  # every metrics.jsonl is lost
+            return figure
+        if "y" in self.log_axes:
+            _log_y(axes)
+        elif training:  # the first tenth falls so steeply that it would squash the rest
+            margin = 0.05 * (max(ceilings) - axes.dataLim.y0) or 0.05
+            axes.set_ylim(axes.dataLim.y0 - margin, max(ceilings) + margin)
+        if "x" in self.log_axes:
+            _log_x(axes)
+        else:
+            axes.set_xlim(0, None)
+            axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis is tokens else PLAIN)
+        return _with_legend(figure)
+
+    def scaling(self, families: Sequence[Series]) -> Figure:
+        pens = _pens([arm.family for arm in self.arms])
+        figure, axes = _chart(list(pens))
+        for series in (series for series in families if series.points):
+            colour, law = pens[series.family]["color"], series.law
+            costs, scores, _ = zip(*series.points, strict=True)
+            axes.plot(
+                costs, scores, "o", color=colour, fillstyle="none", label=None if law else series.family
+            )
+            if law is None:
+                continue
+            costs, scores, _ = zip(*frontier(series.points), strict=True)
+            axes.plot(costs, scores, "o", color=colour, label=_wrapped(series.family, 90))
+            least, most = law.costs
+            for x, dash in ((np.geomspace(least, most), "-"), (np.geomspace(most, REACH * most), "--")):
+                fit, low, high = np.array([law.loss_at(cost) for cost in x], float).T
+                axes.plot(x, fit, color=colour, linestyle=dash, linewidth=1.2)
+                axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+        _log_x(axes)
+        _log_y(axes)
+        # The lines set the range, since the interval of a short ladder can be of any width.
+        heights = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
+        axes.set_ylim(heights.min() / 1.03, heights.max() * 1.03)
+        axes.set(xlabel=f"{families[0].unit} of training steps", ylabel=self.comparison.quality.label)
         return _with_legend(figure)
 
     def accuracy(self) -> Figure:
-        figure, axes = _chart(self.arms)
+        figure, axes = _chart([arm.name for arm in self.arms])
         measures = self.comparison.accuracies
         for arm in self.arms:
             scores = {n: list(values.values()) for n, m in measures.items() if (values := arm.values(m.key))}
@@ -156,7 +204,7 @@ class _Painter:
 
     def learning_rates(self) -> Figure:
         arms, key = [arm for arm in self.comparison.grids if arm.finished], self.comparison.quality.key
-        figure, axes = _chart(arms)
+        figure, axes = _chart([arm.name for arm in arms])
         for arm in arms:
             rates, means = np.array([(trial.lr, trial.mean(key)) for trial in arm.grid], float).T
             axes.plot(rates, means, marker="o", label=_wrapped(arm.name, 90), **self.pens[arm.name])
@@ -168,12 +216,25 @@ class _Painter:
 
     def _band(self, axes: Axes, arm: Arm, x: np.ndarray, seeds: np.ndarray, marker: str = "") -> None:
         pen = self.pens[arm.name]
-        axes.plot(x, seeds.mean(0), label=_wrapped(arm.name, 90), marker=marker, linewidth=1.4, **pen)
+        axes.plot(
+            x,
+            seeds.mean(0),
+            label=_wrapped(arm.name, 90),
+            marker=marker,
+            markersize=3.5,
+            linewidth=1.4,
+            **pen,
+        )
         axes.fill_between(x, seeds.min(0), seeds.max(0), color=pen["color"], alpha=0.15, linewidth=0)
 
 
-def _chart(arms: Sequence[Arm]) -> tuple[Figure, Axes]:
-    legend_lines = sum(_wrapped(arm.name, 90).count("\n") + 1 for arm in arms)
+def _pens(names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    pens = itertools.cycle({"color": colour, "linestyle": dash} for dash in DASHES for colour in COLOURS)
+    return dict(zip(dict.fromkeys(names), pens, strict=False))
+
+
+def _chart(names: Sequence[str]) -> tuple[Figure, Axes]:
+    legend_lines = sum(_wrapped(name, 90).count("\n") + 1 for name in names)
     figure = Figure((WIDTH_INCHES, 3.4 + 0.2 * legend_lines))
     return figure, figure.subplots()
 
@@ -196,30 +257,31 @@ def _rows(arms: Sequence[Arm], panels: int) -> tuple[Figure, list[Axes]]:
     return figure, row
 
 
+def _log_x(axes: Axes) -> None:
+    """Matplotlib's own labels are formulas, which `STYLE` turns off."""
+    axes.set_xscale("log")
+    narrow = axes.dataLim.x1 < 100 * axes.dataLim.x0
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))
+    axes.xaxis.set_major_formatter(PLAIN)
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _log_y(axes: Axes) -> None:
+    """Losses seldom span a power of ten, so the ticks are mostly at round numbers."""
+    axes.set_yscale("log")
+    heights = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
+    narrow = heights.max() < 10 * heights.min()
+    axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5]) if narrow else LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(PLAIN)
+    axes.yaxis.set_minor_locator(NullLocator())
+
+
 def _log_ticks(axes: Axes, ticks: Sequence[float]) -> None:
     axes.set_xscale("log")
     axes.set_xticks(ticks)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_major_formatter(PLAIN)
     axes.xaxis.set_minor_locator(NullLocator())
 
 
 def _wrapped(name: str, width: int) -> str:
     return textwrap.fill(name, width, break_on_hyphens=False)
-
-
-def seconds_by_step(arm: Arm) -> np.ndarray:
-    """Not the steps' sum, which would charge an arm for being the one that found the caches cold."""
-    times = _by_seed(arm, "step_time")
-    return np.median(times, axis=1).mean() * np.arange(1, times.shape[1] + 1)
-
-
-def _by_seed(arm: Arm, curve: str) -> np.ndarray:
-    """[seeds, steps], as far as the shortest run goes."""
-    steps = min(len(run.curves[curve]) for run in arm.finished)
-    return np.stack([run.curves[curve][:steps] for run in arm.finished])
-
-
-def _binned(values: np.ndarray) -> np.ndarray:
-    """Means of neighbouring steps, which leave out those that were skipped."""
-    bins = np.array_split(np.ma.masked_invalid(values), min(CURVE_POINTS, values.shape[-1]), axis=-1)
-    return np.ma.stack([part.mean(-1) for part in bins], axis=-1).filled(np.nan)
