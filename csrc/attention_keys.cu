@@ -35,7 +35,6 @@ inline void consume(Shared& shared, int length, bf16* dk, bf16* dv) {
             hide(scores, step * STEP, me.first, me.last);
 #pragma unroll
             for (int i = 0; i < STEP / 2; ++i) scores[i] = power_of_2(scores[i] * SCALE_LOG2 - note(shared.notes[queries], i));
-            me.finish_now(scores);
             wait_for_products<0>();
             hold(gradients);
 #pragma unroll

@@ -17,6 +17,7 @@ from hydralm.kernels.hardware import gpu_of
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a query with no visible key in a tile subtracts no infinity from another.
 LOWEST = tl.constexpr(-1e30)
+SECTION_WAVES = 4
 
 
 class Tiles(NamedTuple):
@@ -43,15 +44,17 @@ def _tiles(q: Tensor) -> tuple[Tiles, Tiles, Tiles]:
     if row_bytes > 256:
         return Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 1), Tiles(32, 32, 8, 1)
     if gpu_of(q.device).capability == (9, 0):
-        return Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2)
+        return Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 3)
     return Tiles(128, 32, 8, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 8, 2)
 
 
 def _launch(kernel: triton.JITFunction, tiles: Tiles, owner: Tensor, group: int, *tensors: Tensor) -> None:
     batch, heads, length, dim = owner.shape
     arguments = [Heads(x, *x.stride()[:3]) if x.dim() == 4 else x for x in tensors]
-    kernel[(batch * heads * triton.cdiv(length, tiles.owned),)](
-        *arguments, length, heads, group, dim, triton.next_power_of_2(dim), tiles.owned, tiles.step,
+    count = triton.cdiv(length, tiles.owned)
+    section = triton.cdiv(SECTION_WAVES * gpu_of(owner.device).multiprocessors, count)
+    kernel[(batch * heads * count,)](
+        *arguments, length, section, heads, group, dim, triton.next_power_of_2(dim), tiles.owned, tiles.step,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
@@ -73,12 +76,19 @@ def backward(
 
 
 @triton.jit
-def _place(length: tl.tensor, HEADS: tl.constexpr, OWNED: tl.constexpr, LAST_FIRST: tl.constexpr) -> tl.tuple:
-    """This program's batch row, head and first token. The tiles with the most work start first."""
+def _place(
+    length: tl.tensor, section: tl.tensor, HEADS: tl.constexpr, OWNED: tl.constexpr, LAST_FIRST: tl.constexpr
+) -> tl.tuple:
+    """This program's batch row, head and first token.
+
+    A `section` of heads runs together, so that they stay in L2. Its tiles with the most work start first.
+    """
     tiles = tl.cdiv(length, OWNED)
-    sequences = tl.num_programs(0) // tiles
-    sequence, tile = (tl.program_id(0) % sequences).to(tl.int64), tl.program_id(0) // sequences
-    return sequence // HEADS, sequence % HEADS, (tiles - 1 - tile if LAST_FIRST else tile) * OWNED
+    left = tl.num_programs(0) - 1 - tl.program_id(0)
+    before = left // (section * tiles) * section
+    place, size = left - before * tiles, tl.minimum(section, tl.num_programs(0) // tiles - before)
+    sequence, rank = (before + place % size).to(tl.int64), place // size
+    return sequence // HEADS, sequence % HEADS, (rank if LAST_FIRST else tiles - 1 - rank) * OWNED
 
 
 @triton.jit
@@ -125,14 +135,14 @@ def _hide(scores: tl.tensor, columns: tl.tensor, first: tl.tensor, last: tl.tens
     return tl.where(visible, scores, -math.inf)
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "section"])
 def attend(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, starts: tl.tensor, log_sums: tl.tensor,
-    length: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr,
+    length: tl.tensor, section: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    PADDED: tl.constexpr, OWNED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     SCALE: tl.constexpr = LOG2_E * DIM**-0.5
-    batch, head, first = _place(length, HEADS, OWNED, True)
+    batch, head, first = _place(length, section, HEADS, OWNED, True)
     rows = first + tl.arange(0, OWNED)
     own_starts = tl.maximum(tl.load(starts + batch * length + tl.minimum(rows, length - 1)), 0)
     latest_start = tl.max(own_starts)
@@ -153,16 +163,16 @@ def attend(
     tl.store(log_sums + (batch * HEADS + head) * length + rows, largest + tl.log2(total), rows < length)
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "section"])
 def query_gradients(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, d_out: tl.tuple, dq: tl.tuple,
     starts: tl.tensor, log_sums: tl.tensor, deltas: tl.tensor,
-    length: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr,
+    length: tl.tensor, section: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    PADDED: tl.constexpr, OWNED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `deltas`, the dot product of each output with its gradient."""
     SCALE: tl.constexpr = LOG2_E * DIM**-0.5
-    batch, head, first = _place(length, HEADS, OWNED, True)
+    batch, head, first = _place(length, section, HEADS, OWNED, True)
     rows = first + tl.arange(0, OWNED)
     own_starts = tl.maximum(tl.load(starts + batch * length + tl.minimum(rows, length - 1)), 0)
     latest_start = tl.max(own_starts)
@@ -185,16 +195,16 @@ def query_gradients(
     _store(dq, batch, head, rows, length, sums * DIM**-0.5, DIM)
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "section"])
 def key_gradients(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, d_out: tl.tuple, dk: tl.tuple, dv: tl.tuple,
     ends: tl.tensor, log_sums: tl.tensor, deltas: tl.tensor,
-    length: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    OWNED: tl.constexpr, STEP: tl.constexpr,
+    length: tl.tensor, section: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    PADDED: tl.constexpr, OWNED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Of keys and values, summed over the query heads that share them. Scores are transposed here."""
     SCALE: tl.constexpr = LOG2_E * DIM**-0.5
-    batch, head, first = _place(length, HEADS, OWNED, False)
+    batch, head, first = _place(length, section, HEADS, OWNED, False)
     rows = first + tl.arange(0, OWNED)
     own_ends = tl.load(ends + batch * length + tl.minimum(rows, length - 1))
     earliest_end, steps = tl.min(own_ends), tl.cdiv(tl.max(own_ends) - first, STEP)
