@@ -18,7 +18,7 @@ from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.loss.reference import IGNORED
 from hydralm.kernels.loss.softmax import exponentiate_logits, finish_rows
 
-LOGITS_PER_CHUNK = 2**26  # 128 MiB in bf16
+LOGITS_PER_CHUNK = 2**27  # 256 MiB in bf16
 TILE = 128  # tokens, and logits of each
 STEP_BYTES = 128  # of a row of hidden or weight, in each step of a tile's product
 
@@ -42,13 +42,14 @@ def loss_and_gradients(
     widen = {} if hidden.dtype == torch.float32 else {"out_dtype": torch.float32}
     constants: dict[str, Any] = {"VOCABULARY": vocabulary, "WIDTH": width, "TILE": TILE, "CAP": cap}
     constants["ROUGH"] = hidden.dtype == torch.bfloat16
+    row_warps = min(4, triton.next_power_of_2(triton.cdiv(width, 512)))
 
     for start in range(0, tokens, chunk_size):
         rows, count = slice(start, start + chunk_size), min(chunk_size, tokens - start)
         _exponentiate(hidden[rows], weight, scratch, partial_sums, constants)
         finish_rows[(count,)](
             hidden[rows], weight, targets[rows], scratch, partial_sums,
-            losses[rows], factors[rows], normalised, IGNORED, **constants,
+            losses[rows], factors[rows], normalised, IGNORED, **constants, num_warps=row_warps,
         )  # fmt: skip
         if gradients:
             d_hidden, d_weight = gradients

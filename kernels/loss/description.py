@@ -13,7 +13,7 @@ from hydralm.kernels.backend import Choice
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
 from hydralm.kernels.loss import head_cross_entropy, select_backend
 
-CHUNK_BYTES = 2**27
+CHUNK_BYTES = 2**28
 
 
 def _select(requested: str, device: torch.device, dtype: torch.dtype, shape: Shape) -> Choice:
