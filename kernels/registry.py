@@ -7,11 +7,12 @@ from hydralm.kernels.loss.description import LOSS
 from hydralm.kernels.m2rnn.description import M2RNN
 from hydralm.kernels.mamba3.description import MAMBA3
 from hydralm.kernels.mhc.description import MHC
+from hydralm.kernels.mlp.description import MLP
 from hydralm.kernels.muon.description import MUON
 
 __all__ = ["OPS", "Op", "register_op"]
 
-OPS: dict[str, Op] = {op.name: op for op in (MHC, MAMBA3, M2RNN, ATTENTION, EXPERTS, LOSS, MUON)}
+OPS: dict[str, Op] = {op.name: op for op in (MHC, MAMBA3, M2RNN, ATTENTION, EXPERTS, LOSS, MUON, MLP)}
 
 
 def register_op(op: Op) -> Op:

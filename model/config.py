@@ -157,6 +157,7 @@ class KernelConfig:
     loss: str = "auto"
     attention: str = "auto"
     muon: str = "auto"
+    mlp: str = "auto"
     others: str = "auto"  # for the ops of plugins
     plugins: dict[str, str] = field(default_factory=dict)  # exceptions to that, from `+kernels.OP=BACKEND`
 

@@ -5,4 +5,5 @@ experts: auto
 loss: auto
 attention: auto
 muon: auto
+mlp: auto
 others: auto

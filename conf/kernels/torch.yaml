@@ -5,4 +5,5 @@ experts: torch
 loss: torch
 attention: torch
 muon: torch
+mlp: torch
 others: torch

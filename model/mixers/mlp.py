@@ -1,12 +1,14 @@
 """The dense feed-forward layer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.common.settings import require_choice, require_positive
+from hydralm.kernels.mlp import relu2_mlp, select_backend
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
 from hydralm.model.registry import register_mixer
@@ -30,12 +32,15 @@ class MLPConfig:
 @register_mixer("mlp")
 class MLP(Mixer):
     Config = MLPConfig
+    op = "mlp"
     autocast = False
 
-    def __init__(self, width: int, config: MLPConfig, *, residual_branches: int = 1) -> None:
+    def __init__(
+        self, width: int, config: MLPConfig, *, backend: str = "auto", residual_branches: int = 1
+    ) -> None:
         super().__init__()
         config.check(width)
-        self.residual_branches = residual_branches
+        self.backend, self.residual_branches = backend, residual_branches
         self.gated = config.activation == "swiglu"
         if self.gated:
             self.gate_up_proj = Linear(width, 2 * config.width)
@@ -50,12 +55,18 @@ class MLP(Mixer):
 
     def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> Tensor:
         if not self.gated:
-            return self.down_proj(F.relu(self.up_proj(x)).square())
+            return relu2_mlp(x, self.up_proj.weight, self.down_proj.weight, self.backend)
+        if not x.is_meta:  # SwiGLU has no kernel, so one that is named must not seem to have run
+            select_backend(self.backend, x.device, x.dtype, **self.op_shape())
         gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
         return self.down_proj(F.silu(gate) * up)
 
     def new_state(self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype) -> None:
         return None
+
+    def op_shape(self) -> dict[str, Any]:
+        width, hidden = self.down_proj.out_features, self.down_proj.in_features
+        return {"width": width, "hidden": hidden, "activation": "swiglu" if self.gated else "relu2"}
 
     def parameter_roles(self) -> dict[str, Role]:
         roles = {"down_proj.weight": Role("matrix", output=True)}

@@ -73,7 +73,12 @@ class MoE(Mixer):
             residual_branches=residual_branches,
         )
         shared = MLPConfig(config.shared_width, config.shared_activation)
-        self.shared = MLP(width, shared, residual_branches=residual_branches) if shared.width else None
+        shared_backend = "torch" if backend == "torch" else "auto"  # the experts' backends are not the MLP's
+        self.shared = (
+            MLP(width, shared, backend=shared_backend, residual_branches=residual_branches)
+            if shared.width
+            else None
+        )
 
     def reset_parameters(self) -> None:
         for part in (self.router, self.experts, self.shared):

@@ -1,0 +1,118 @@
+"""Joins the MLP's reference and its GPU code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from hydralm.kernels.backend import Choice, choose
+from hydralm.kernels.hardware import on_operands_gpu
+from hydralm.kernels.mlp.reference import relu2_mlp_reference
+
+FEWEST_TOKENS = 1024  # fewer make too few tiles to fill a GPU
+
+
+def select_backend(
+    requested: str, device: torch.device, dtype: torch.dtype, width: int, hidden: int, activation: str
+) -> Choice:
+    obstacle = None
+    if activation != "relu2":
+        obstacle = f"fuses only the activation relu2, not {activation}"
+    elif dtype != torch.bfloat16 and (dtype != torch.float32 or requested == "auto"):
+        obstacle = "needs bf16"  # fp32 is for checking the kernels, and is slower than cuBLAS
+    elif width % 8 or hidden % 8:
+        obstacle = f"needs widths that are multiples of 8, not {width} and {hidden}"
+    return choose("mlp", requested, device, {"triton": obstacle})
+
+
+def relu2_mlp(x: Tensor, up: Tensor, down: Tensor, backend: str = "auto") -> Tensor:
+    """relu(x @ up.T)² @ down.T, in x's dtype.
+
+    x is [..., width], up is [hidden, width] and down is [width, hidden].
+    """
+    if up.dim() != 2 or x.shape[-1:] != up.shape[1:] or down.shape != up.shape[::-1]:
+        raise ValueError(
+            "expected x [..., width], up [hidden, width] and down [width, hidden], "
+            f"got {tuple(x.shape)}, {tuple(up.shape)} and {tuple(down.shape)}"
+        )
+    hidden, width = up.shape
+    choice = select_backend(backend, x.device, x.dtype, width, hidden, "relu2")
+    if choice.backend == "torch" or (backend == "auto" and x.numel() < FEWEST_TOKENS * width):
+        return relu2_mlp_reference(x, up, down)
+    return _Fused.apply(x.reshape(-1, width), up, down).view(x.shape)
+
+
+class _Fused(torch.autograd.Function):
+    """Of the hidden layer it keeps only h = relu(z)², since the slope 2·relu(z) is 2√h."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        up, down = up.to(x.dtype), down.to(x.dtype)
+        h = _activate(x, up)
+        ctx.save_for_backward(x, up, down, h)
+        return h @ down.T
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, up, down, h = ctx.saved_tensors
+        needs_x, needs_up, needs_down = ctx.needs_input_grad
+        d_y = d_y.to(x.dtype).contiguous()  # autocast may have given y another dtype
+        d_z = _activate_backward(d_y, down, h)
+        return (
+            d_z @ up if needs_x else None,
+            _weight_gradient(d_z, x) if needs_up else None,
+            _weight_gradient(d_y, h) if needs_down else None,
+        )
+
+
+@torch.library.custom_op("hydralm::relu2_linear", mutates_args=())
+@on_operands_gpu
+def _activate(x: Tensor, up: Tensor) -> Tensor:
+    from hydralm.kernels.mlp.products import fused_product
+
+    h = _empty_h(x, up)
+    fused_product(x.contiguous(), up.contiguous(), None, h)
+    return h
+
+
+@_activate.register_fake
+def _empty_h(x: Tensor, up: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], up.shape[0])
+
+
+@torch.library.custom_op("hydralm::relu2_linear_backward", mutates_args=())
+@on_operands_gpu
+def _activate_backward(d_y: Tensor, down: Tensor, h: Tensor) -> Tensor:
+    from hydralm.kernels.mlp.products import fused_product
+
+    d_z = _empty_d_z(d_y, down, h)
+    fused_product(d_y.contiguous(), down.contiguous(), h.contiguous(), d_z)
+    return d_z
+
+
+@_activate_backward.register_fake
+def _empty_d_z(d_y: Tensor, down: Tensor, h: Tensor) -> Tensor:
+    return h.new_empty(h.shape)
+
+
+@torch.library.custom_op("hydralm::mlp_weight_gradient", mutates_args=())
+def _weight_gradient(d_output: Tensor, x: Tensor) -> Tensor:
+    """In fp32, without rounding to bf16 on the way."""
+    widen: dict[str, Any] = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
+    return torch.mm(d_output.T, x, out=_empty_weight_gradient(d_output, x), **widen)
+
+
+@_weight_gradient.register_fake
+def _empty_weight_gradient(d_output: Tensor, x: Tensor) -> Tensor:
+    return x.new_empty(d_output.shape[1], x.shape[1], dtype=torch.float32)
+
+
+@register_flop_formula([torch.ops.hydralm.relu2_linear, torch.ops.hydralm.relu2_linear_backward])
+def _product_flops(left: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * left[0] * weight[0] * weight[1]
+
+
+@register_flop_formula(torch.ops.hydralm.mlp_weight_gradient)
+def _gradient_flops(d_output: torch.Size, x: torch.Size, **_: Any) -> int:
+    return 2 * d_output[0] * d_output[1] * x[1]
