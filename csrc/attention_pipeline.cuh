@@ -34,6 +34,9 @@ struct Steps {
 // A job has OPERANDS owned tiles. There is room for the next job's too, and results leave through them.
 template <bool OWNS_QUERIES, int OPERANDS, int STEP, int SLOTS>
 struct Pipeline {
+    // A warp releases a slot as one, unless its threads each read the slot's notes.
+    static constexpr int RELEASES = OWNS_QUERIES ? CONSUMER_WARPS : 2 * WARPGROUP;
+
     Tile<OWNED> owned[2][OPERANDS];
     Tile<STEP> slots[SLOTS];
     Barrier job_ready[2], job_done[2], full[SLOTS], empty[SLOTS];
@@ -42,7 +45,7 @@ struct Pipeline {
     void initialise() {
         if (threadIdx.x == 0) {
             for (int i = 0; i < 2; ++i) job_ready[i].expect_arrivals(32 + 1), job_done[i].expect_arrivals(2 * WARPGROUP);
-            for (int i = 0; i < SLOTS; ++i) full[i].expect_arrivals(1), empty[i].expect_arrivals(CONSUMER_WARPS);
+            for (int i = 0; i < SLOTS; ++i) full[i].expect_arrivals(1), empty[i].expect_arrivals(RELEASES);
             publish_barriers();
         }
         __syncthreads();
@@ -151,7 +154,7 @@ struct Pipeline {
 
         void release(int slot) {
             __syncwarp();
-            if (lane() == 0) pipeline.empty[slot].arrive();
+            if (RELEASES > CONSUMER_WARPS || lane() == 0) pipeline.empty[slot].arrive();
         }
 
         // ptxas would put off the arithmetic on `values` until after the next wait for products, which it is
