@@ -21,6 +21,7 @@ from hydralm.kernels.loss.softmax import exponentiate_logits, finish_rows
 LOGITS_PER_CHUNK = 2**27  # 256 MiB in bf16
 TILE = 128  # tokens, and logits of each
 STEP_BYTES = 128  # of a row of hidden or weight, in each step of a tile's product
+NARROW, CACHED_WEIGHT_BYTES = 512, 2**24
 
 
 def loss_and_gradients(
@@ -73,9 +74,13 @@ def _exponentiate(
     if aligned and hidden.dtype == torch.bfloat16 and gpu_of(hidden.device).capability >= (9, 0):
         boxes = [TILE, step], [TILE, step], [TILE, TILE]
         matrices = list(map(TensorDescriptor.from_tensor, matrices, boxes))
-    # Two bf16 programs share a Hopper multiprocessor: one multiplies while the other exponentiates.
-    warps = 4 if isinstance(matrices[0], TensorDescriptor) else 8
     grid = triton.cdiv(len(hidden), TILE), sums.shape[1]
-    exponentiate_logits[grid](
-        *matrices, sums, len(hidden), STEP=step, **constants, num_warps=warps, num_stages=3
-    )
+    options = {"ROW_AXIS": 0, "num_warps": 8, "num_stages": 3}
+    if isinstance(matrices[0], TensorDescriptor):
+        # Two programs share a Hopper multiprocessor: one multiplies while the other exponentiates.
+        options["num_warps"] = 4
+        if hidden.shape[1] <= NARROW and weight.nbytes <= CACHED_WEIGHT_BYTES:
+            # Short products need a third. And with the weight in L2, a row's tiles can run together.
+            grid = grid[::-1]
+            options |= {"ROW_AXIS": 1, "num_stages": 2, "maxnreg": 168}
+    exponentiate_logits[grid](*matrices, sums, len(hidden), STEP=step, **constants, **options)

@@ -44,12 +44,12 @@ def _tanh(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def exponentiate_logits(
     hidden: Matrix, weight: Matrix, out: Matrix, partial_sums: tl.tensor, tokens: tl.tensor,
-    STEP: tl.constexpr, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-    CAP: tl.constexpr, ROUGH: tl.constexpr,
+    ROW_AXIS: tl.constexpr, STEP: tl.constexpr, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
+    TILE: tl.constexpr, CAP: tl.constexpr, ROUGH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of `out`, which is padded to whole tiles, and each of its rows' shift and sum."""
     tiles: tl.constexpr = (VOCABULARY + TILE - 1) // TILE
-    first_row, tile = tl.program_id(0) * TILE, tl.program_id(1)
+    first_row, tile = tl.program_id(ROW_AXIS) * TILE, tl.program_id(1 - ROW_AXIS)
     logits = tl.zeros((TILE, TILE), tl.float32)
     for column in range(0, WIDTH, STEP):
         left = _load_tile(hidden, first_row, column, tokens, WIDTH, TILE, STEP)
