@@ -15,7 +15,7 @@ from hydralm.kernels.backend import Choice
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
 from hydralm.kernels.documents import document_starts
 
-EFFICIENCY = Efficiency(0.29, 0.1)
+EFFICIENCY = Efficiency(0.53, 0.39)
 
 
 def _select(requested: str, device: torch.device, dtype: torch.dtype, shape: Shape) -> Choice:

@@ -82,6 +82,7 @@ def test_any_strides_are_taken_and_a_tokens_heads_come_out_adjacent():
     assert document_attention(q, k, v, starts, "triton").transpose(1, 2).is_contiguous()
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_tiles_that_no_query_sees_are_never_read():
     """A masked NaN would still spoil a product."""
     starts = starts_of([[128, 32, 32]])
