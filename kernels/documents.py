@@ -4,7 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["document_starts", "ids_from_cu_seqlens"]
+__all__ = ["check_doc_ids", "document_starts", "ids_from_cu_seqlens"]
+
+
+def check_doc_ids(doc_ids: Tensor | None, like: Tensor) -> None:
+    """Ids of another shape could broadcast, and would then mark the wrong boundaries."""
+    if doc_ids is not None and doc_ids.shape != like.shape[:2]:
+        raise ValueError(f"doc_ids must be [batch, seq] = {list(like.shape[:2])}, not {list(doc_ids.shape)}")
 
 
 def document_starts(doc_ids: Tensor | None, like: Tensor) -> Tensor:
@@ -12,6 +18,7 @@ def document_starts(doc_ids: Tensor | None, like: Tensor) -> Tensor:
 
     An id may come back later in a row, for a new document. Without ids, each row is one.
     """
+    check_doc_ids(doc_ids, like)
     if doc_ids is None:
         return like.new_zeros(like.shape[:2], dtype=torch.int32)
     numbers = F.pad(doc_ids[:, 1:] != doc_ids[:, :-1], (1, 0)).cumsum(1).contiguous()

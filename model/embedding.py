@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_positive
-from hydralm.kernels.documents import document_starts
+from hydralm.kernels.documents import check_doc_ids, document_starts
 from hydralm.model.linear import Linear
 from hydralm.model.roles import Role
+from hydralm.model.states import clear_at_boundary, tracking_documents
 from hydralm.model.streams import StreamsConfig, expand_streams
 
 __all__ = ["Embedded", "Embedding", "EmbeddingConfig"]
@@ -43,6 +44,14 @@ class Embedded(NamedTuple):
     table: Tensor | None  # for a tied head
 
 
+class NGramState(NamedTuple):
+    history: Tensor  # [batch, reach]: the last tokens plus 1, and 0 before the document
+
+
+class TrackedNGramState(NGramState):
+    """Also holds `last_doc_ids`: see model/states.py."""
+
+
 class NGramEmbedding(nn.Module):
     """Each table is looked up by a hash of the last few tokens of the document, and they are projected."""
 
@@ -61,9 +70,11 @@ class NGramEmbedding(nn.Module):
         return {"weight": Role("table")}
 
     def forward(
-        self, tokens: Tensor, doc_ids: Tensor | None, history: Tensor | None, dtype: torch.dtype
+        self, tokens: Tensor, doc_ids: Tensor | None, state: NGramState | None, dtype: torch.dtype
     ) -> Tensor:
-        """`history` holds the symbols before `tokens`, and is moved on to their end."""
+        """`state` holds the symbols before `tokens`, and is moved on to their end."""
+        clear_at_boundary(state, doc_ids)
+        history = None if state is None else state.history
         length, reach = tokens.shape[1], self.reach
         symbols = tokens + 1  # 0 stands for anything before the document
         symbols = F.pad(symbols, (reach, 0)) if history is None else torch.cat([history, symbols], dim=1)
@@ -107,12 +118,18 @@ class Embedding(nn.Module):
     def parameter_roles(self) -> dict[str, Role]:
         return {"weight": Role("head" if self.config.tied else "embedding")}
 
-    def new_state(self, batch_size: int) -> Tensor | None:
+    def new_state(self, batch_size: int) -> NGramState | None:
         if self.ngrams is None:
             return None
-        return torch.zeros(batch_size, self.ngrams.reach, dtype=torch.int64, device=self.weight.device)
+        history = torch.zeros(batch_size, self.ngrams.reach, dtype=torch.int64, device=self.weight.device)
+        return tracking_documents(TrackedNGramState(history))
 
-    def forward(self, tokens: Tensor, doc_ids: Tensor | None = None, state: Tensor | None = None) -> Embedded:
+    def forward(
+        self, tokens: Tensor, doc_ids: Tensor | None = None, state: NGramState | None = None
+    ) -> Embedded:
+        if tokens.dim() != 2:
+            raise ValueError(f"tokens must be [batch, seq], not {list(tokens.shape)}")
+        check_doc_ids(doc_ids, tokens)
         x = F.embedding(tokens, self.weight)
         if self.config.norm:
             x = F.rms_norm(x.to(torch.promote_types(x.dtype, torch.float32)), x.shape[-1:], eps=1e-10)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice
+from hydralm.common.torch_internals import UnroundedBuffers
 from hydralm.kernels import mxfp4
 from hydralm.kernels.experts import ExpertWeights, prepack, reads_fragments, routed_experts
 from hydralm.kernels.mxfp4 import BLOCK, SCALE_RULES, Packed
+from hydralm.model.inputs import own_precision, require_floating
 from hydralm.model.roles import Role
 
 __all__ = ["ExpertBank", "QuantisationError", "check_bank"]
@@ -31,7 +33,7 @@ def check_bank(width: int, hidden: int, weights: str, scale_rule: str) -> None:
         require(weights == "bf16" or size % BLOCK == 0, key, size, fix)
 
 
-class ExpertBank(nn.Module):
+class ExpertBank(UnroundedBuffers):
     """SwiGLU experts, in gpt-oss's names and order: even rows of `gate_up_proj` gate the odd ones.
 
     | `weights`    | state dict                        | multiplies by                  |
@@ -39,8 +41,13 @@ class ExpertBank(nn.Module):
     | mxfp4        | the same                          | their MXFP4 codes              |
     | mxfp4_frozen | `…_blocks` and `…_scales`         | those                          |
 
-    Each mode also loads the other modes' state dicts. Call `repack` whenever the masters change.
+    Each mode also loads the other modes' state dicts.
+
+    Every forward pass quantises or casts the masters again, since nothing tells a module that they have
+    changed. To save that work, set `auto_repack` to False and call `repack` whenever they do change.
     """
+
+    auto_repack = True
 
     def __init__(
         self,
@@ -107,8 +114,13 @@ class ExpertBank(nn.Module):
         if self.quantised and (self.prepacked or self._needs_fragments(torch.bfloat16, None)):
             self._prepack()
 
+    @own_precision()
     def forward(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
         """x [tokens, width]; expert_ids and gates [tokens, k]."""
+        require_floating(self, x)
+        if self._reads_masters:
+            weights = [self._from_master(name) for name in PROJECTIONS]
+            return routed_experts(x, expert_ids, gates, *weights, backend=self.backend)
         if not torch.is_grad_enabled():
             self.prepare_inference(x.dtype, expert_ids.numel())
         return routed_experts(x, expert_ids, gates, *self.operands(x.dtype), backend=self.backend)
@@ -145,7 +157,8 @@ class ExpertBank(nn.Module):
         if self.frozen or not self.quantised:
             return QuantisationError(error, clipped)
         for name in PROJECTIONS:
-            master, packed = getattr(self, name), self._packed(name)
+            master = getattr(self, name)
+            packed = self._quantise(master) if self._reads_masters else self._packed(name)
             error += (mxfp4.dequantise(packed) - master).square().sum()
             norm += master.square().sum()
             clipped += mxfp4.clipped(master, packed.scales).sum()
@@ -163,6 +176,19 @@ class ExpertBank(nn.Module):
     def _device(self) -> torch.device:
         return getattr(self, "down_proj_blocks" if self.frozen else "down_proj").device
 
+    @property
+    def _reads_masters(self) -> bool:
+        # On the meta device a plan traces what the trainer would run.
+        return self.auto_repack and not self.frozen and self._device.type != "meta"
+
+    def _from_master(self, name: str) -> ExpertWeights:
+        """In new memory: an earlier forward pass may still need its own copy for its backward pass."""
+        master = getattr(self, name)
+        if not self.quantised:
+            return ExpertWeights(master, master=master)
+        blocks, scales = self._quantise(master)
+        return ExpertWeights(blocks, scales, master)
+
     def _needs_fragments(self, dtype: torch.dtype, inference_slots: int | None) -> bool:
         return self._device.type == "cuda" and reads_fragments(
             self.backend, self._device, dtype, *self.operands(dtype), inference_slots=inference_slots
@@ -178,6 +204,7 @@ class ExpertBank(nn.Module):
     def _quantise(self, values: Tensor, out: Packed | None = None) -> Packed:
         # Both quantisers give the same bytes, and a bank may be built on a CPU before it moves.
         backend = "torch" if self.backend == "torch" else "auto"
+        values = values.float() if values.dtype == torch.float64 else values
         return mxfp4.quantise(values, self.scale_rule, out=out, backend=backend)
 
     def pack_state_dict(self, state_dict: dict[str, Tensor], prefix: str, device: torch.device) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.model.inputs import require_floating
+
 __all__ = ["Linear"]
 
 
@@ -24,11 +26,13 @@ class Linear(nn.Linear):
         self.weight.detach().mul_(residual_branches**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
+        require_floating(self, x)
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return F.linear(x, self.weight.to(x.dtype), bias)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
         """The output in sections. Its rows are padded to 16 values, for the kernels' widest loads."""
+        require_floating(self, x)
         spare = -self.out_features % 16
         weight = self.weight.to(x.dtype)
         bias = None if self.bias is None else F.pad(self.bias.to(x.dtype), (0, spare))

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.model.inputs import require_floating
+
 __all__ = ["NORM_KINDS", "Norm"]
 
 NORM_KINDS = ("rmsnorm", "layernorm")
@@ -28,6 +30,7 @@ class Norm(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        require_floating(self, x)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         weight = self.weight.to(wide.dtype)
         if self.bias is None:

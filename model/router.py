@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.common.torch_internals import UnroundedBuffers
 from hydralm.model.roles import Role
 
 __all__ = ["Router", "Routing"]
@@ -19,8 +20,8 @@ class Routing(NamedTuple):
     entropy: Tensor  # of the router's distribution, summed over tokens
 
 
-class Router(nn.Module):
-    bias: Tensor
+class Router(UnroundedBuffers):
+    bias: Tensor  # fp32 even after `.bfloat16()`, in which most of its small steps would round away
 
     def __init__(self, width: int, experts: int, top_k: int, *, aux_weight: float, bias_rate: float) -> None:
         super().__init__()

@@ -13,6 +13,7 @@ from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.registry import OPS
 from hydralm.model.config import KernelConfig, MixerSpec, ModelConfig
 from hydralm.model.embedding import Embedding
+from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.head import Head
 from hydralm.model.megatron import MambaLayer
 from hydralm.model.mixer import Mixer
@@ -189,10 +190,16 @@ def build_mixer(spec: MixerSpec, config: ModelConfig, backend: str | None = None
 
 
 def meta_model(config: ModelConfig, kernels: KernelConfig, device: torch.device) -> HydraLM:
-    """A model without memory, in the precision that `device` computes in."""
+    """A model without memory, in the precision that `device` computes in.
+
+    Whoever changes its weights must then call `refresh` on its mixers.
+    """
     has_bf16 = device.type == "cuda" and gpu_of(device).capability >= (8, 0)
     with torch.device("meta"):
-        return HydraLM(config, kernels, torch.bfloat16 if has_bf16 else torch.float32)
+        model = HydraLM(config, kernels, torch.bfloat16 if has_bf16 else torch.float32)
+    for bank in model.modules_of(ExpertBank):
+        bank.auto_repack = False
+    return model
 
 
 def derived_seed(seed: int, purpose: str) -> int:

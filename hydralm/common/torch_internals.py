@@ -6,7 +6,7 @@ The compiler's modules take seconds to import, so each function imports what it 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx
@@ -17,6 +17,18 @@ foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+
+
+class UnroundedBuffers(torch.nn.Module):
+    """A module whose own buffers follow it to another device, and keep their dtype when it is cast."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, buffer in before.items():
+            if (after := self.get_buffer(name)).dtype != buffer.dtype:
+                setattr(self, name, buffer.to(after.device))
+        return self
 
 
 def configure_compiler(graphs_per_function: int) -> None:

@@ -109,7 +109,7 @@ class Decoder:
 
 
 def chunks(length: int, avoiding: Collection[int] = ()) -> Iterator[slice]:
-    """Cut a row into chunks, but never where a document starts: it would continue the one before."""
+    """Cut a row into chunks, but never where a document starts: a plugin's state may not notice that."""
     start = 0
     while start < length:
         end = start + CHUNK

@@ -10,10 +10,12 @@ from torch import Tensor
 from hydralm.common.settings import require, require_positive
 from hydralm.kernels.attention import document_attention, masked_attention
 from hydralm.kernels.documents import document_starts
+from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
 from hydralm.model.registry import register_mixer
 from hydralm.model.roles import Role, sections
+from hydralm.model.states import restarting_rows, tracking_documents
 
 __all__ = ["Attention", "AttentionConfig", "AttentionState"]
 
@@ -50,6 +52,10 @@ class AttentionState(NamedTuple):
     start: Tensor  # [batch], the position where the current document began
 
 
+class TrackedAttentionState(AttentionState):
+    """Also holds `last_doc_ids`: see model/states.py."""
+
+
 @register_mixer("attention")
 class Attention(Mixer):
     Config = AttentionConfig
@@ -78,6 +84,7 @@ class Attention(Mixer):
         self.qkv_proj.reset_parameters()
         self.out_proj.reset_as_output(self.residual_branches)
 
+    @own_precision()
     def forward(
         self,
         x: Tensor,
@@ -85,6 +92,7 @@ class Attention(Mixer):
         state: AttentionState | None = None,
         token_embedding: Tensor | None = None,
     ) -> Tensor:
+        check_sequences(self, x, doc_ids)
         config = self.config
         projected = self.qkv_proj.split(x, self.sections)
         q, k, v = (part.unflatten(-1, (-1, config.head_dim)) for part in projected[:3])
@@ -98,6 +106,8 @@ class Attention(Mixer):
         positions = torch.arange(x.shape[1], device=x.device)
         starts = document_starts(doc_ids, x)
         if state is not None:
+            if (restarting := restarting_rows(state, doc_ids)) is not None:
+                state.start.copy_(torch.where(restarting, state.filled, state.start))
             positions = positions + state.filled
             starts = torch.where(starts == 0, state.start[:, None], starts + state.filled)
             state.start.copy_(starts[:, -1])
@@ -145,7 +155,7 @@ class Attention(Mixer):
         length = min(max_len, config.window or max_len)
         cache = torch.zeros(batch_size, config.kv_heads, length, config.head_dim, device=device, dtype=dtype)
         start = torch.zeros(batch_size, device=device, dtype=torch.int64)
-        return AttentionState(cache, cache.clone(), start.new_zeros(()), start)
+        return tracking_documents(TrackedAttentionState(cache, cache.clone(), start.new_zeros(()), start))
 
     def parameter_roles(self) -> dict[str, Role]:
         qkv = Role("matrix", sections(self.sections))

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice, require_positive
 from hydralm.kernels.m2rnn import CLIP_RULES, causal_conv, gated_norm, m2rnn, select_backend
+from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
 from hydralm.model.norm import Norm
 from hydralm.model.registry import register_mixer
 from hydralm.model.roles import Role, sections
+from hydralm.model.states import clear_at_boundary, tracking_documents
 
 __all__ = ["M2RNN", "M2RNNConfig", "M2RNNState"]
 
@@ -51,6 +53,10 @@ class M2RNNState(NamedTuple):
     conv: Tensor  # [batch, conv_width - 1, channels]: the convolution's last inputs
 
 
+class TrackedM2RNNState(M2RNNState):
+    """Also holds `last_doc_ids`: see model/states.py."""
+
+
 class DecayGate(nn.Module):
     """f = exp(-A softplus(x + dt_bias)), in fp32."""
 
@@ -66,7 +72,8 @@ class DecayGate(nn.Module):
         self.dt_bias.uniform_(math.log(1e-3), math.log(0.1)).exp_().expm1_().log_()
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.exp(-self.A_log.exp() * F.softplus(x + self.dt_bias))
+        wide = torch.promote_types(self.A_log.dtype, torch.float32)  # the module may have been cast to bf16
+        return torch.exp(-self.A_log.to(wide).exp() * F.softplus(x + self.dt_bias.to(wide)))
 
 
 class CausalConv(nn.Module):
@@ -138,7 +145,10 @@ class M2RNN(Mixer):
         for child in (self.conv1d, self.decay_gate, self.g_norm):
             child.reset_parameters()
 
+    @own_precision()
     def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: M2RNNState | None = None) -> Tensor:
+        check_sequences(self, x, doc_ids)
+        clear_at_boundary(state, doc_ids)
         config = self.config
         backend = select_backend(self.backend, x.device, x.dtype, config.key_dim, config.value_dim).backend
         qkv, decay, gate = self.input_projection.split(x, self.projection_widths)
@@ -167,10 +177,11 @@ class M2RNN(Mixer):
     ) -> M2RNNState:
         config = self.config
         h_shape = (batch_size, config.heads, config.key_dim, config.value_dim)
-        return M2RNNState(
+        state = TrackedM2RNNState(
             h=torch.zeros(h_shape, device=device, dtype=torch.promote_types(dtype, torch.float32)),
             conv=torch.zeros(batch_size, self.conv1d.reach, sum(self.qkv_widths), device=device, dtype=dtype),
         )
+        return tracking_documents(state)
 
     def parameter_roles(self) -> dict[str, Role]:
         parts = sections([*self.qkv_widths, *self.projection_widths[1:]])

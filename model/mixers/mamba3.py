@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice, require_positive
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3
+from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
 from hydralm.model.norm import Norm
 from hydralm.model.registry import register_mixer
 from hydralm.model.roles import Role, sections
+from hydralm.model.states import clear_at_boundary, tracking_documents
 
 __all__ = ["Mamba3", "Mamba3Config"]
 
@@ -51,6 +53,10 @@ class Mamba3Config:
             f"must divide model.mamba.expand × model.width, which is {self.expand * width}",
         )
         require(heads % self.groups == 0, "model.mamba.groups", self.groups, f"must divide the {heads} heads")
+
+
+class TrackedMamba3State(Mamba3State):
+    """Also holds `last_doc_ids`: see model/states.py."""
 
 
 @register_mixer("mamba")
@@ -107,7 +113,10 @@ class Mamba3(Mixer):
             if parameter is not None:
                 parameter.fill_(1 / self.rank)
 
+    @own_precision()
     def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: Mamba3State | None = None) -> Tensor:
+        check_sequences(self, x, doc_ids)
+        clear_at_boundary(state, doc_ids)
         y, final = mamba3(
             self._inputs(x),
             self._weights(),
@@ -126,12 +135,13 @@ class Mamba3(Mixer):
     ) -> Mamba3State:
         """The state before a document; its size does not depend on `max_len`."""
         wide = torch.promote_types(dtype, torch.float32)
-        return Mamba3State(
+        state = TrackedMamba3State(
             phase=torch.zeros(batch_size, self.heads, self.angles, device=device, dtype=wide),
             h=torch.zeros(batch_size, self.heads, self.head_dim, self.state_size, device=device, dtype=wide),
             k=torch.zeros(batch_size, self.rank, self.heads, self.state_size, device=device, dtype=wide),
             v=torch.zeros(batch_size, self.heads, self.head_dim, device=device, dtype=dtype),
         )
+        return tracking_documents(state)
 
     def parameter_roles(self) -> dict[str, Role]:
         # The few rows of Δ, A, the trapezoid and the angles make one part.
@@ -147,7 +157,7 @@ class Mamba3(Mixer):
 
     def _inputs(self, x: Tensor) -> Mamba3Inputs:
         z, v, b, c, dt, a, trap, angles = self.in_proj.split(x, self.sections)
-        dt = F.softplus(dt + self.dt_bias)
+        dt = F.softplus(dt + self.dt_bias.to(torch.promote_types(self.dt_bias.dtype, torch.float32)))
         a = a.to(dt.dtype)
         # 1 + a above zero and 1 / (1 − a) below. The clamp keeps the unused branch finite at a = 1.
         decay_rate = torch.where(a >= 0, 1 + a, 1 / (1 - a.clamp(max=0))).clamp(min=self.min_decay_rate)

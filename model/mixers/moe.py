@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice, require_non_negative, require_positive
 from hydralm.model.expert_bank import ExpertBank, check_bank
+from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.mixer import Mixer, Size
 from hydralm.model.mixers.mlp import ACTIVATIONS, MLP, MLPConfig
 from hydralm.model.registry import register_mixer
@@ -85,7 +86,9 @@ class MoE(Mixer):
             if part is not None:
                 part.reset_parameters()
 
+    @own_precision()
     def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> tuple[Tensor, Routing | None]:
+        check_sequences(self, x, doc_ids)
         expert_ids, gates, routing = self.router(x)
         gates = self.config.gain * gates
         y = self.experts(x.flatten(0, 1), expert_ids.flatten(0, 1), gates.flatten(0, 1)).view(x.shape)
@@ -119,6 +122,8 @@ class MoE(Mixer):
         }
 
     def refresh(self, step: int | None = None) -> None:
+        if step is not None:  # a trainer, which calls this after every step
+            self.experts.auto_repack = False
         self.experts.repack(
             self.experts.quantised if step is None else step >= self.config.quantise_from_step
         )

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from hydralm.kernels import mhc
 from hydralm.kernels.mhc import Carry
+from hydralm.model.inputs import is_autocasting, own_precision
 from hydralm.model.norm import Norm
 from hydralm.model.streams.config import StreamsConfig
 
@@ -44,6 +45,9 @@ class HyperConnection(_Reader):
         """The streams after the sublayer. Reads no parameter, so that it can be replayed at any time."""
         if self.kind == "none":
             return carry.streams + update.unsqueeze(2)
+        if is_autocasting(update):
+            with torch.autocast(update.device.type, enabled=False):
+                return mhc.write(carry, update.to(carry.streams.dtype), backend=self.backend)
         return mhc.write(carry, update, backend=self.backend)
 
 
@@ -63,6 +67,7 @@ class StaticHyperConnection(HyperConnection):
         super().reset_parameters()
         _fill(self.log_alpha, torch.stack([_ramp(self.n, self.index + row) for row in range(self.n)]))
 
+    @own_precision(cast_input=False)
     def read(self, streams: Tensor) -> tuple[Tensor, Carry]:
         return mhc.static_read(
             streams, self.log_alpha, self._normalization(), iterations=self.iterations, backend=self.backend
@@ -89,6 +94,7 @@ class DynamicHyperConnection(HyperConnection):
             self.base, torch.cat([ramp, ramp, INITIAL_DIAGONAL * torch.eye(self.n, device="cpu").flatten()])
         )
 
+    @own_precision(cast_input=False)
     def read(self, streams: Tensor) -> tuple[Tensor, Carry]:
         projection = mhc.Projection(self.fn, self.base, self.scale)
         return mhc.dynamic_read(
@@ -99,6 +105,7 @@ class DynamicHyperConnection(HyperConnection):
 class Collapse(_Reader):
     """From the streams [B,T,n,d] to the finally normed [B,T,d], by their mean."""
 
+    @own_precision(cast_input=False)
     def forward(self, streams: Tensor) -> Tensor:
         if self.kind == "none":
             return self.norm(streams.squeeze(2))
@@ -118,6 +125,7 @@ class LearnedCollapse(Collapse):
         _reset_projection(self.fn, self.scale)
         nn.init.zeros_(self.base)
 
+    @own_precision(cast_input=False)
     def forward(self, streams: Tensor) -> Tensor:
         projection = mhc.Projection(self.fn, self.base, self.scale)
         return mhc.collapse(streams, projection, self._normalization(), backend=self.backend)

@@ -57,6 +57,7 @@ def repacking() -> Workload:
     with DEVICE:
         ours, plain = (ExpertBank(EXPERTS, WIDTH, HIDDEN, backend=name) for name in ("auto", "torch"))
     plain.load_state_dict(ours.state_dict())
+    ours.auto_repack = plain.auto_repack = False  # as in the trainer
 
     def check() -> None:
         for name, expected in plain.named_buffers():

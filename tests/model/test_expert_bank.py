@@ -11,7 +11,9 @@ EXPERTS, WIDTH, HIDDEN = 3, 64, 64
 
 def make_bank(weights="mxfp4", **options):
     with DEVICE:
-        return ExpertBank(EXPERTS, WIDTH, HIDDEN, weights=weights, **options)
+        bank = ExpertBank(EXPERTS, WIDTH, HIDDEN, weights=weights, **options)
+    bank.auto_repack = False  # as in the trainer; test_own_loop.py has the default
+    return bank
 
 
 def make_batch(tokens=5, dtype=torch.float32):

@@ -4,6 +4,7 @@ import torch
 
 from hydralm.config.overrides import load_config
 from hydralm.data import Batch
+from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.stack import HydraLM
 from tests.support.numerics import DEVICE
 
@@ -27,6 +28,8 @@ def build(config, dtype=torch.float32):
     with torch.device("meta"):
         model = HydraLM(config.model, config.kernels, dtype)
     model.initialise(DEVICE, config.seed)
+    for bank in model.modules_of(ExpertBank):
+        bank.auto_repack = False  # as in the trainer and the loader
     return model
 
 
