@@ -79,9 +79,7 @@ def test_tracing_gives_both_graphs_and_compiling_saves_less():
     assert saved[0] > saved[1] > 0
 
 
-def test_flash_attention_has_a_fake_and_trees_are_walked():
-    q = torch.empty(2, 3, 5, 16, device="meta")
-    assert torch_internals.flash_attention(q, q, q).shape == q.shape
+def test_trees_are_walked():
     assert torch_internals.tree_leaves(torch_internals.tree_map_only(int, str, (1, {"a": [2.0]}))) == [
         "1",
         2.0,

@@ -70,7 +70,7 @@ def _build(spec: MixerSpec, config: ModelConfig, device: torch.device, backend: 
         for parameter in layer.parameters():
             size = PERTURBATION * parameter.square().mean().sqrt()
             fan_in = parameter.shape[-1] if parameter.dim() else 1
-            parameter += size.where(size > 0, fan_in**-0.5) * torch.randn_like(parameter)
+            parameter.add_(size.where(size > 0, fan_in**-0.5) * torch.randn_like(parameter))
     layer.module.refresh()
     return layer
 

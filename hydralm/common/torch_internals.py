@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.utils import _pytree
 
 foreach_copy_ = torch._foreach_copy_
@@ -103,11 +103,6 @@ def trace_training(
     with torch.enable_grad():
         aot_function(run, nop, partition_fn=partition, decompositions=decompositions)(*arguments)
     return traced[0]
-
-
-def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal, on the kernel that PyTorch would choose on a GPU."""
-    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
 
 
 def join_fake_world(ranks: int) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hydralm.common.torch_internals import flash_attention, tree_map_only
+from hydralm.common.torch_internals import tree_map_only
+from hydralm.kernels.attention import document_attention
 
 # From the lists in torch.amp's manual. Any other function runs in its inputs' precision.
 _IN_BF16 = """
@@ -37,9 +38,10 @@ class _Casts(TorchFunctionMode):
                 return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
             args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
-        # A GPU would take a fused kernel, where the meta device writes out every score.
+        # The meta device would write out every score. A GPU's fused kernel keeps what ours does.
         if name == "scaled_dot_product_attention" and _fusable(*args[:3]):
-            return flash_attention(*args[:3])
+            q, k, v = args[:3]
+            return document_attention(q, k, v, q.new_zeros(q.shape[::2], dtype=torch.int32))
         return function(*args, **kwargs or {})
 
 

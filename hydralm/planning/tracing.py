@@ -71,7 +71,8 @@ def trace(
     model: HydraLM, member: nn.Module, rows: int, seq_len: int, *, compiled: bool, ep: int = 1
 ) -> Trace:
     """`member` is the embedding, a layer or the head of `model`, which is on the meta device."""
-    config, routed = model.config, []
+    config = model.config
+    routed: list[int] = []
 
     def run(hidden: Tensor, given: dict[str, Tensor], weights: dict[str, Tensor]) -> Any:
         def call(*arguments: Any, **options: Any) -> Any:

@@ -133,7 +133,7 @@ def test_a_plugin_of_ordinary_modules_is_planned_as_autocast_would_run_it():
 
 
 def test_a_plugins_attention_is_planned_on_a_fused_kernel():
-    kernels = plugin_planner("test_attention", "compile=regional").costs(1)["test_attention_X"].kernels
+    kernels = plugin_planner("test_attention").costs(1)["test_attention_X"].kernels
     assert sum(kernel.work.efficiency == attention.EFFICIENCY for kernel in kernels) == 2
 
 
