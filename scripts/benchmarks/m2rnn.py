@@ -2,6 +2,7 @@
 
 import importlib.util
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from hydralm.kernels.m2rnn import m2rnn
 from hydralm.model.mixers.m2rnn import M2RNN, M2RNNConfig
 
 SIZES = {"heads": 64, "key_dim": 64, "value_dim": 16}
-SHAPE = {**SIZES, "query_heads": 1, "key_heads": 1, "clip": 1.0, "clip_rule": "carry"}
+SHAPE: dict[str, Any] = {**SIZES, "query_heads": 1, "key_heads": 1, "clip": 1.0, "clip_rule": "carry"}
 
 
 def _authors(tensors: Tensors) -> Tensor:

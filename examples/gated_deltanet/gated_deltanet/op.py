@@ -70,7 +70,7 @@ def _cases(shape: Mapping[str, Any], batch: ops.MicroBatch) -> Iterator[ops.Case
 
 def _cost(products: int, flops: int, operands: list[Tensor], *_: Any) -> ops.Work:
     """The efficiency is a guess."""
-    _, k, v, *_rest = operands
+    k, v = operands[1:3]
     return ops.Work(ops.Efficiency(0.1, 0.2), 2 * products * k.numel() * v.shape[-1])
 
 
