@@ -67,4 +67,4 @@ _COSTS: dict[str, Any] = {
     "hydralm::mamba3_forward": _forward_cost,
     "hydralm::mamba3_backward": _backward_cost,
 }
-MAMBA3 = Op("mamba3", ("triton",), _select, _cases, _COSTS)
+MAMBA3 = Op("mamba3", ("cuda", "triton"), _select, _cases, _COSTS)

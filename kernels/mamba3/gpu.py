@@ -1,7 +1,7 @@
-"""The Triton backend as PyTorch sees it: custom ops, and the functions that prepare their operands.
+"""The GPU backends as PyTorch sees them: custom ops, and the functions that prepare their operands.
 
-The scans take one form only, so that the kernels need few variants. N is padded to two halves and
-its pairs are adjacent; P is padded in `gains` and the carry; absent weights are ones or zeros:
+The scans take one form only, so that the kernels need few variants. N is padded to two halves, and for
+Triton its pairs are adjacent; P is padded in `gains` and the carry; absent weights are ones or zeros:
 
     q, k [B, T, R, G, N]      v, z [B, T, H, P]        angles [B, T, H or 1, S]     starts [B, T]
     rates [B, H, 3, T]: A·Δ, Δ, trap                   biases [2, H, R, N]: of q, of k
@@ -16,20 +16,23 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from hydralm.kernels.hardware import gpu_of, on_operands_gpu
+from hydralm.kernels.mamba3 import hopper
 from hydralm.kernels.mamba3.operands import Mamba3Inputs, Mamba3State, Mamba3Weights
 from hydralm.kernels.mamba3.plan import Plan, Tuning, padded, tuning_for
 from hydralm.kernels.mamba3.reference import CHUNK_ROWS
 
 
 def scan(
-    x: Mamba3Inputs, weights: Mamba3Weights, pairing: str, starts: Tensor, carry: Tensor | None
+    x: Mamba3Inputs, weights: Mamba3Weights, pairing: str, starts: Tensor, carry: Tensor | None, backend: str
 ) -> tuple[Tensor, Tensor | None]:
     """The same function as `reference.scan`."""
     state_size, head_dim = x.q.shape[4], x.v.shape[3]
     spare_rows, spare_columns = padded(head_dim) - head_dim, 2 * padded(state_size // 2) - state_size
 
+    reorder = pairing == "half" and backend == "triton"
+
     def canonical(keys: Tensor) -> Tensor:
-        if pairing == "half":
+        if reorder:
             keys = keys.unflatten(-1, (2, -1)).mT.flatten(-2)
         return F.pad(keys, (0, spare_columns)) if spare_columns else keys
 
@@ -44,12 +47,14 @@ def scan(
         F.pad(_gains(weights, head_dim), (0, spare_rows)),
         starts,
         None if carry is None else F.pad(canonical(carry.float()), (0, 0, 0, spare_rows)),
+        "adjacent" if reorder else pairing,
         weights.norm is not None,
+        backend,
     )
     if carry is None:
         return y, None
     final = final[:, :, :head_dim, :state_size]
-    return y, final.unflatten(-1, (-1, 2)).mT.flatten(-2) if pairing == "half" else final
+    return y, final.unflatten(-1, (-1, 2)).mT.flatten(-2) if reorder else final
 
 
 def step(
@@ -86,6 +91,16 @@ def _plan(q: Tensor, v: Tensor, angles: Tensor, normalize: bool) -> tuple[Plan, 
     return plan, tuning
 
 
+def _scans(operands: list[Any], pairing: str, normalize: bool, backend: str) -> Any:
+    q, _, v, _, _, angles, *_ = operands  # only z may be None
+    plan, tuning = _plan(q, v, angles, normalize)
+    if backend == "cuda":
+        return hopper.Scans(plan, pairing, *operands)
+    from hydralm.kernels.mamba3.launch import Scans
+
+    return Scans(plan, tuning, *operands)
+
+
 @torch.library.custom_op("hydralm::mamba3_forward", mutates_args=())
 @on_operands_gpu
 def _forward(
@@ -99,24 +114,27 @@ def _forward(
     gains: Tensor,
     starts: Tensor,
     carry: Tensor | None,
+    pairing: str,
     normalize: bool,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from hydralm.kernels.mamba3.launch import Scans
-
-    scans = Scans(*_plan(q, v, angles, normalize), q, k, v, z, rates, angles, biases, gains, starts)
-    return scans.forward(carry)
+    return _scans([q, k, v, z, rates, angles, biases, gains, starts], pairing, normalize, backend).forward(
+        carry
+    )
 
 
 @torch.library.custom_op("hydralm::mamba3_backward", mutates_args=())
 @on_operands_gpu
 def _backward(
-    operands: list[Tensor | None], states: Tensor, d_y: Tensor, d_final: Tensor | None, normalize: bool
+    operands: list[Tensor | None],
+    states: Tensor,
+    d_y: Tensor,
+    d_final: Tensor | None,
+    pairing: str,
+    normalize: bool,
+    backend: str,
 ) -> list[Tensor]:
-    from hydralm.kernels.mamba3.launch import Scans
-
-    given: list[Any] = operands  # only z may be None
-    q, _, v, _, _, angles, *_ = given
-    return Scans(*_plan(q, v, angles, normalize), *given).backward(states, d_y, d_final)
+    return _scans(operands, pairing, normalize, backend).backward(states, d_y, d_final)
 
 
 @torch.library.custom_op("hydralm::mamba3_step", mutates_args=())
@@ -141,7 +159,7 @@ _step.register_fake(_empty_step)
 
 @_forward.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, z: Tensor | None, rates: Tensor, angles: Tensor, *rest: Any) -> Any:
-    plan, _ = _plan(q, v, angles, normalize=rest[-1])
+    plan, _ = _plan(q, v, angles, normalize=rest[-2])
     batch, length, heads = v.shape[:3]
     final = rates.new_empty(batch, heads, plan.width, 2 * plan.half)
     return v.new_empty(v.shape), final, v.new_empty(batch, heads, plan.segments(length) + 1, *final.shape[2:])
@@ -159,7 +177,7 @@ def _(operands: list[Any], states: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *operands, carry, ctx.normalize = inputs
+    (*operands, carry), ctx.options = inputs[:-3], inputs[-3:]
     ctx.has_carry = carry is not None
     ctx.save_for_backward(*operands, output[2])
     ctx.mark_non_differentiable(output[2])
@@ -173,22 +191,11 @@ def _differentiate(
     v, z, _, angles = operands[2:6]
     d_y = torch.zeros_like(v) if d_y is None else d_y
     d_q, d_k, d_v, d_z, d_rates, d_angles, d_biases, d_gains, d_carry = _backward(
-        operands, states, d_y, d_final, ctx.normalize
+        operands, states, d_y, d_final, *ctx.options
     )
     d_z, d_carry = None if z is None else d_z, d_carry if ctx.has_carry else None
-    return (
-        d_q,
-        d_k,
-        d_v,
-        d_z,
-        d_rates,
-        d_angles.sum_to_size(angles.shape),
-        d_biases,
-        d_gains,
-        None,
-        d_carry,
-        None,
-    )
+    d_angles = d_angles.sum_to_size(angles.shape)
+    return d_q, d_k, d_v, d_z, d_rates, d_angles, d_biases, d_gains, None, d_carry, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,11 +1,13 @@
 """The Mamba-3 op: checks, the choice of backend, and the decoding state around the scan."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice, choose
 from hydralm.kernels.documents import document_starts
-from hydralm.kernels.mamba3 import gpu, plan, reference
+from hydralm.kernels.mamba3 import gpu, hopper, plan, reference
 from hydralm.kernels.mamba3.operands import Mamba3Inputs, Mamba3State, Mamba3Weights, check_operands
 
 
@@ -13,7 +15,9 @@ def select_backend(
     backend: str, device: torch.device, dtype: torch.dtype, *, rank: int, state_size: int, head_dim: int
 ) -> Choice:
     """The backend that `mamba3` takes for these sizes."""
-    return choose("mamba3", backend, device, {"triton": plan.obstacle(dtype, rank, state_size, head_dim)})
+    sizes = dtype, rank, state_size, head_dim
+    obstacles = {"cuda": hopper.obstacle(device, *sizes), "triton": plan.obstacle(*sizes)}
+    return choose("mamba3", backend, device, obstacles)
 
 
 def mamba3(
@@ -37,7 +41,9 @@ def mamba3(
     choice = select_backend(
         backend, v.device, v.dtype, rank=q.shape[2], state_size=q.shape[4], head_dim=v.shape[3]
     )
-    scan, step = (gpu.scan, gpu.step) if choice.backend == "triton" else (reference.scan, reference.step)
+    on_gpu = choice.backend != "torch"
+    scan = functools.partial(gpu.scan, backend=choice.backend) if on_gpu else reference.scan
+    step = gpu.step if on_gpu else reference.step
     if state is not None and v.shape[1] == 1 and not torch.is_grad_enabled():
         return step(inputs, weights, pairing, state)
 

@@ -10,12 +10,13 @@ import torch
 
 from hydralm.kernels.hardware import RTX_3060, gpu_of
 from hydralm.kernels.mamba3 import Mamba3Inputs, gpu, tma
-from tests.kernels.mamba3_cases import BASE, assert_results_close, make, run_in_pieces
+from tests.kernels.mamba3_cases import BASE, assert_results_close, make, needs_hopper, run_in_pieces
 from tests.support.aot import compile_launches
 from tests.support.numerics import DEVICE, assert_close
 
 SMALL = replace(BASE, batch=2, length=700, heads=6)
 TILE_SIDES = (16, 32, 64, 128)
+gpu_backends = pytest.mark.parametrize("backend", ["triton", pytest.param("cuda", marks=needs_hopper)])
 
 
 def train_and_step():
@@ -71,8 +72,8 @@ def test_tma_needs_aligned_rows_and_small_boxes():
     assert not tma.is_legal(storage[:120].view(1, 2, 60), (2, 32))
 
 
-def assert_accurate_in_bf16(problem):
-    assert_results_close(problem.results("triton"), problem.expected(), 1e-2, 2e-2)
+def assert_accurate_in_bf16(problem, backend="triton"):
+    assert_results_close(problem.results(backend), problem.expected(), 1e-2, 2e-2)
 
 
 @pytest.mark.gpu
@@ -113,29 +114,35 @@ def test_fp32_matches_the_reference_at_full_width():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dt_scale", "adt_scale"), [(1e-10, 1e-10), (1e3, 1.0), (1.0, 1e-6), (1.0, 1e3)])
-def test_bf16_takes_extreme_step_sizes_and_decays(dt_scale, adt_scale):
+@gpu_backends
+def test_bf16_takes_extreme_step_sizes_and_decays(dt_scale, adt_scale, backend):
     problem = make(SMALL, torch.bfloat16)
     x = problem.inputs
-    assert_accurate_in_bf16(problem.with_inputs(dt=x.dt * dt_scale, adt=x.adt * adt_scale))
+    assert_accurate_in_bf16(problem.with_inputs(dt=x.dt * dt_scale, adt=x.adt * adt_scale), backend)
 
 
 @pytest.mark.gpu
-def test_32768_tokens_of_accumulated_phase():
+@gpu_backends
+def test_32768_tokens_of_accumulated_phase(backend):
     problem = make(replace(SMALL, batch=1, length=32768), torch.bfloat16)
-    assert_accurate_in_bf16(problem.with_inputs(angles=problem.inputs.angles + 3, dt=problem.inputs.dt + 0.5))
+    assert_accurate_in_bf16(
+        problem.with_inputs(angles=problem.inputs.angles + 3, dt=problem.inputs.dt + 0.5), backend
+    )
 
 
 @pytest.mark.gpu
-def test_bf16_steps_match_the_scan():
+@gpu_backends
+def test_bf16_steps_match_the_scan(backend):
     problem = make(replace(SMALL, length=40, stateful=True), torch.bfloat16)
     expected = problem.map(torch.Tensor.double).run("torch")[0]
-    assert_close(run_in_pieces(problem, [30] + [1] * 10, "triton")[0][:, 30:], expected[:, 30:], 1e-2)
+    assert_close(run_in_pieces(problem, [30] + [1] * 10, backend)[0][:, 30:], expected[:, 30:], 1e-2)
 
 
 @pytest.mark.gpu
-def test_results_repeat_exactly():
+@gpu_backends
+def test_results_repeat_exactly(backend):
     problem = make(SMALL, torch.bfloat16)
-    assert_results_close(problem.results("triton"), problem.results("triton"), 0.0, 0.0)
+    assert_results_close(problem.results(backend), problem.results(backend), 0.0, 0.0)
 
 
 @pytest.mark.gpu
@@ -155,7 +162,8 @@ def test_the_tiles_of_smaller_gpus_are_accurate(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_tensors_past_two_billion_elements_are_right_at_their_tail():
+@gpu_backends
+def test_tensors_past_two_billion_elements_are_right_at_their_tail(backend):
     """v and z are slices of a buffer of over 2³¹ elements, and the largest scratch buffers are as large."""
     if torch.cuda.mem_get_info()[0] < 28 * 2**30:
         pytest.skip("needs 28 GiB of free GPU memory")
@@ -180,5 +188,5 @@ def test_tensors_past_two_billion_elements_are_right_at_their_tail():
 
     alone = replace(problem, inputs=Mamba3Inputs(*(x[-1:, -tail:] for x in problem.inputs)), doc_ids=None)
     assert_results_close(
-        at_tail(problem, "triton"), at_tail(alone.map(torch.Tensor.double), "torch"), 1e-2, 2e-2
+        at_tail(problem, backend), at_tail(alone.map(torch.Tensor.double), "torch"), 1e-2, 2e-2
     )

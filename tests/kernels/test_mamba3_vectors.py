@@ -2,10 +2,13 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3
+from tests.kernels.mamba3_cases import needs_hopper
+from tests.support import vectors
 from tests.support.interpreter import quick_interpreter  # noqa: F401
-from tests.support.numerics import poisoned_memory
+from tests.support.numerics import assert_close, poisoned_memory
 from tests.support.vectors import doc_ids_of
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
@@ -13,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("quick_interpreter")
 BACKENDS = ["torch", "triton"]
 
 
-def check_case(case, backend):
+def check_case(case, backend, op=mamba3):
     leaves = case.leaves()
     given = dict(leaves)
     siso = given["Q"].dim() == 4
@@ -33,7 +36,7 @@ def check_case(case, backend):
     stateful = shapes.keys() & given.keys() or expected.keys() - {"y"}
 
     with poisoned_memory():
-        y, final = mamba3(
+        y, final = op(
             inputs,
             weights,
             pairing=case.options["pairing"],
@@ -58,3 +61,48 @@ def test_siso_vectors(case, backend):
 @pytest.mark.vectors(file="mamba3_mimo", backends=BACKENDS)
 def test_mimo_vectors(case, backend):
     check_case(case, backend)
+
+
+def in_tiles_of_64(x, weights, *, pairing, state, **options):
+    """The same function in bf16, with zeros added to N and copies to P, which leave the norm as it is."""
+    size, width = x.q.shape[-1], x.v.shape[-1]
+    pieces = 2 if pairing == "half" else 1
+
+    def padded(keys):
+        return F.pad(keys.unflatten(-1, (pieces, -1)), (0, (64 - size) // pieces)).flatten(-2)
+
+    def cut(keys):
+        return keys.unflatten(-1, (pieces, -1))[..., : size // pieces].flatten(-2)
+
+    def copied(values):
+        return None if values is None else values.tile(64 // width)
+
+    q, k, v = padded(x.q).bfloat16(), padded(x.k).bfloat16(), copied(x.v).bfloat16()
+    x = x._replace(q=q, k=k, v=v, z=None if x.z is None else copied(x.z).bfloat16())
+    weights = Mamba3Weights(*map(padded, weights[:2]), weights.skip, *map(copied, weights[3:]))
+    state = state and Mamba3State(
+        state.phase, padded(copied(state.h.mT).mT), padded(state.k), copied(state.v)
+    )
+    y, final = mamba3(x, weights, pairing=pairing, state=state, **options)
+    final = final and Mamba3State(final.phase, cut(final.h)[:, :, :width], cut(final.k), final.v[..., :width])
+    return y[..., :width].float(), final
+
+
+@pytest.fixture
+def bf16_bounds(monkeypatch):
+    def assert_matches(got, expected, name):
+        assert_close(got, expected, 2e-2 if name.startswith("grad") else 1e-2, name)
+
+    monkeypatch.setattr(vectors, "assert_matches", assert_matches)
+
+
+@needs_hopper
+@pytest.mark.vectors(file="mamba3_siso", backends=["cuda"])
+def test_siso_vectors_in_bf16(case, backend, bf16_bounds):
+    check_case(case, backend, in_tiles_of_64)
+
+
+@needs_hopper
+@pytest.mark.vectors(file="mamba3_mimo", backends=["cuda"])
+def test_mimo_vectors_in_bf16(case, backend, bf16_bounds):
+    check_case(case, backend, in_tiles_of_64)
