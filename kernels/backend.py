@@ -36,6 +36,8 @@ def _platform_obstacle(backend: str, device: torch.device, named: bool) -> str:
         if named and backend == "triton" and has_triton and _interpreting():
             return ""
         return f"needs a CUDA GPU, and the device is {device.type}"
+    if torch.version.hip:
+        return "needs an NVIDIA GPU, and this is a ROCm build of PyTorch"
     if backend == "triton" and not has_triton:
         return "needs the triton package"
     if gpu_of(device).capability < (8, 0):

@@ -28,11 +28,14 @@ def pytest_addoption(parser):
         type=Path,
         default=Path(__file__).parent / "vectors",
         metavar="DIR",
-        help="the folder of oracle vectors that `-m vectors` checks",
+        help="the folder of oracle vectors that `-m vectors` checks; write --vectors=DIR, since pytest takes "
+        "a separate DIR for a folder of tests and then never reads this file",
     )
 
 
 def pytest_configure(config):
+    if not any((vectors := config.getoption("--vectors")).glob("*.safetensors")):
+        raise pytest.UsageError(f"--vectors={vectors} holds no .safetensors files.")
     if config.getoption("dist", "no") == "load":
         config.option.dist = "loadfile"  # the tests of a file share trained runs
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from hydralm.common.console import printable
 from hydralm.common.errors import UserError
 from hydralm.config.defaults import pick_device
 from hydralm.inference.arguments import (
@@ -56,7 +57,8 @@ def main(arguments: Sequence[str]) -> None:
             )
         weights = with_packed_experts(weights, stored, device)
     write_export(out, stored, source.tokenizer, source.seq_len, weights)
-    print(f"Exported {source.path} to {out}: {(out / WEIGHTS_FILE).stat().st_size / 1e6:,.1f} MB of weights.")
+    megabytes = (out / WEIGHTS_FILE).stat().st_size / 1e6
+    print(printable(f"Exported {source.path} to {out}: {megabytes:,.1f} MB of weights."))
 
 
 def _quantised(source: Source) -> ModelConfig:

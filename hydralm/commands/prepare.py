@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hydralm.common.console import printable
 from hydralm.config.overrides import load_config
 from hydralm.data import prepare
 from hydralm.runs.source import open_source
@@ -16,5 +17,5 @@ def main(arguments: Sequence[str]) -> None:
         print("A task is generated as it is trained on, so there is nothing to prepare.")
         return
     tokenizer = open_source(config.init_from).tokenizer if config.init_from else None
-    print(prepare(config.data, config.model.vocab_size, tokenizer).describe())
-    print(f"The tokens are cached in {config.data.cache_folder()}.")
+    print(printable(prepare(config.data, config.model.vocab_size, tokenizer).describe()))
+    print(printable(f"The tokens are cached in {config.data.cache_folder()}."))

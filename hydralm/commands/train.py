@@ -16,6 +16,7 @@ from hydralm.config.overrides import (
     overridden_keys,
     parse_overrides,
 )
+from hydralm.config.quoting import quoted
 from hydralm.experiments.sweep import run_job
 from hydralm.experiments.worker import JobSpec
 
@@ -24,6 +25,7 @@ OWN_CONFIG_FLAGS = ("-cd", "--config-dir", "-cp", "--config-path", "hydra.search
 
 
 def main(arguments: Sequence[str]) -> None:
+    arguments = [argument if argument.startswith("-") else quoted(argument) for argument in arguments]
     overrides = [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
     check_overrides(
         overrides,
@@ -48,3 +50,5 @@ def _run_alone(settings: DictConfig) -> None:
     summary = JobSpec(from_hydra(settings, overrides), overridden_keys(overrides)).train()
     if summary["status"] == "interrupted":
         sys.exit(128 + summary["signal"])
+    if summary["status"] == "diverged":
+        sys.exit(1)

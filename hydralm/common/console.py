@@ -1,18 +1,39 @@
 """Terminal output: a live bar on a terminal, and plain lines when piped."""
 
 import time
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
-__all__ = ["console", "track"]
+__all__ = ["console", "printable", "track"]
+
+# Control characters, line and paragraph separators, and bytes of a file name that are not UTF-8.
+UNPRINTABLE = ("Cc", "Zl", "Zp", "Cs")
+
+
+def printable(text: str) -> str:
+    """With the characters that a terminal would obey spelt out, as in \\x1b. Newlines and tabs stay."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in UNPRINTABLE and char not in "\n\t" else char
+        for char in text
+    )
+
+
+class _Console(Console):
+    """Names and paths come from users and from stored files, so every string is made printable."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
 
 # Markup is off because paths and config values may hold square brackets.
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 SECONDS_BETWEEN_LINES = 10.0
 
@@ -35,8 +56,8 @@ def track(description: str, total: float | None, done: int = 0) -> Iterator[Adva
         TimeRemainingColumn(),
     )
     with Progress(*columns, console=console, refresh_per_second=4) as progress:
-        task = progress.add_task(description, total=total, completed=done, status="")
-        yield lambda amount=1, status="": progress.update(task, advance=amount, status=status)
+        task = progress.add_task(printable(description), total=total, completed=done, status="")
+        yield lambda amount=1, status="": progress.update(task, advance=amount, status=printable(status))
 
 
 class _PlainLines:

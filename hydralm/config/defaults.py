@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from hydralm.common.console import console
 from hydralm.common.settings import require
 from hydralm.config.schema import LENGTHS, RunConfig, with_changes
+from hydralm.kernels.hardware import why_no_gpu
 from hydralm.model.config import KernelConfig
 
 
@@ -77,12 +79,16 @@ class Plan:
 
 
 def pick_device(requested: str) -> torch.device:
-    available = torch.cuda.is_available()
-    fix = "needs a GPU, and PyTorch sees none; use device=cpu"
-    require(available or requested != "cuda", "device", requested, fix)
-    if requested == "cpu" or not available:
+    if requested == "cpu":
         return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    cause = why_no_gpu()
+    fix = "needs a GPU, and PyTorch sees none" + (f": {cause} or" if cause else ";") + " use device=cpu"
+    require(requested != "cuda", "device", requested, fix)
+    if cause:
+        console.print(f"warning: running on the CPU, because {cause}")
+    return torch.device("cpu")
 
 
 def with_defaults(

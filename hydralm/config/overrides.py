@@ -13,14 +13,15 @@ from typing import Any, cast
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hydralm.common.settings import SettingError, UnknownSetting, parse_settings, require
+from hydralm.config.quoting import quoted
 from hydralm.config.resolvers import register_resolvers
-from hydralm.config.schema import LENGTHS, RunConfig, with_changes
+from hydralm.config.schema import LENGTHS, LIMITS, RunConfig, require_at_most, with_changes
 from hydralm.model.config import KernelConfig
 from hydralm.model.registry import load_plugins
 
@@ -49,10 +50,10 @@ def parse_overrides(arguments: Iterable[str]) -> list[Override]:
     overrides = []
     for argument in arguments:
         try:
-            overrides.append(OverridesParser.create().parse_overrides([argument])[0])
+            overrides.append(OverridesParser.create().parse_overrides([quoted(argument)])[0])
         except HydraException:
             raise SettingError(
-                f"Cannot read {argument!r}. Write KEY=VALUE, and quote a value that holds any of , = [ ( #: "
+                f"Cannot read {argument!r}. Write KEY=VALUE, and quote text that is not a plain word: "
                 "\"KEY='VALUE'\"."
             ) from None
     return overrides
@@ -71,14 +72,24 @@ def check_overrides(arguments: Iterable[str], *, sweeping: bool = False, own_pre
             raise SettingError(
                 f"{override.input_line} lists several values. Add -m to sweep, or quote the value."
             )
+        if override.is_interval_sweep() and key in presets:
+            raise SettingError(f"{override.input_line} names no presets. List them, as in {key}=A,B.")
+        if isinstance(override.value(), Glob) and key not in presets and not own_presets:
+            raise SettingError(f"{override.input_line}: glob() chooses among presets, and {key} has none.")
         if key in presets:
-            names = override.sweep_string_iterator() if override.is_sweep_override() else [override.value()]
+            names = _named_presets(override, presets[key])
             if unknown := [name for name in names if name not in (*presets[key], None) and not own_presets]:
                 raise SettingError(
                     f"{key}={unknown[0]} is not a preset. Use one of: {', '.join(presets[key])}."
                 )
         elif key not in settings and key not in sections and not _is_open(override):
             raise _unknown_key(key)
+
+
+def _named_presets(override: Override, presets: list[str]) -> Iterable[Any]:
+    if isinstance(glob := override.value(), Glob):
+        return glob.filter(presets) or [override.get_value_string()]
+    return override.sweep_string_iterator() if override.is_sweep_override() else [override.value()]
 
 
 def _is_open(override: Override) -> bool:
@@ -146,6 +157,8 @@ def is_overridden(key: str, overridden: Collection[str]) -> bool:
 
 def from_hydra(settings: DictConfig, arguments: Sequence[str]) -> RunConfig:
     """Its values are not checked yet: a run that resumes will replace the presets' with its own."""
+    # A preset spells its pattern out from the depth.
+    require_at_most("model.depth", OmegaConf.select(settings, "model.depth"), LIMITS["model.depth"])
     config, overridden = to_run_config(resolved(settings)), overridden_keys(arguments)
     load_plugins(config.plugins)
     if "model.depth" in overridden:
@@ -169,7 +182,7 @@ def load_config(arguments: Sequence[str] = ()) -> RunConfig:
     check_overrides(arguments)
     try:
         with initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
-            settings = compose("config", list(arguments))
+            settings = compose("config", list(map(quoted, arguments)))
     except HydraException as error:
         raise SettingError(str(error).splitlines()[0]) from None
     config = from_hydra(settings, arguments)

@@ -21,6 +21,21 @@ Config = TypeVar("Config")
 
 # The units in which a run's length can be given.
 LENGTHS = ("steps", "tokens", "tokens_per_parameter", "seconds")
+# Far above any real run. A slip such as 1e9 would otherwise fill the host's memory before any other check.
+LIMITS = {
+    "train.seq_len": 2**21,
+    "train.batch_size": 2**16,
+    "model.width": 2**16,
+    "model.depth": 2**10,
+    "model.vocab_size": 2**21,
+}
+MAX_TOKENS_PER_STEP = 2**28
+MAX_SUBLAYERS = 2**11
+MAX_EXPERTS = 2**12
+
+
+def require_at_most(key: str, value: object, limit: int) -> None:
+    require(not isinstance(value, int | float) or value <= limit, key, value, f"must be at most {limit:,}")
 
 
 def _require_positive_if_set(prefix: str, config: object, *names: str) -> None:
@@ -150,6 +165,7 @@ class RunConfig:
         for setting in fields(self):
             if hasattr(section := getattr(self, setting.name), "check"):
                 section.check()
+        self._check_limits()
         require(0 <= self.seed < 2**32, "seed", self.seed, f"must be from 0 to {2**32 - 1}")
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
         regions = [
@@ -166,6 +182,15 @@ class RunConfig:
         if self.compile.mode == "full" and self.model.streams.recompute:
             fix = "works between compiled layers; use compile=regional"
             require(False, "model.streams.recompute", True, fix)
+
+    def _check_limits(self) -> None:
+        for key, limit in LIMITS.items():
+            require_at_most(key, self.get(key), limit)
+        tokens = (self.train.batch_size or 1) * (self.train.seq_len or 1)
+        require_at_most("train.batch_size × train.seq_len", tokens, MAX_TOKENS_PER_STEP)
+        require_at_most("len(model.pattern)", len(self.model.pattern), MAX_SUBLAYERS)
+        for key, settings in self.model.expert_settings().items():
+            require_at_most(f"{key}.experts", settings.experts, MAX_EXPERTS)
 
 
 def with_changes(config: Config, changes: Mapping[str, object]) -> Config:

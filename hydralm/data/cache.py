@@ -1,7 +1,5 @@
 """A cache of folders, each of which appears whole or not at all."""
 
-import errno
-import fcntl
 import hashlib
 import json
 import shutil
@@ -11,11 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.files import checksum, sync
+from hydralm.common.locks import Lock, file_lock
 
 # Raise this when the files change, and also when the same input would now give other tokens.
 FORMAT_VERSION = 1
@@ -26,8 +25,6 @@ _LARGE_FILE_BYTES = 64 << 20
 _SETTLED_SECONDS = 2.0
 _SILENT_WAIT_SECONDS = 10
 _ABANDONED_SECONDS = 24 * 3600
-# As from Lustre without `flock`, NFS without its lock daemon, and some FUSE file systems.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 Facts = dict[str, Any]
 
@@ -112,29 +109,15 @@ def _facts_if_whole(folder: Path) -> Facts | None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
-    """Yields whether the file system has locks. They only save work: an entry is right without them.
-
-    `filelock` would fall back to a marker file, which a killed job on another node leaves for good.
-    """
-    with folder.with_suffix(".lock").open("a") as file:
-        try:
-            _acquire(file, folder)
-            held = True
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            held = False
-        yield held
-
-
-def _acquire(file: IO[str], folder: Path) -> None:
-    deadline = time.monotonic() + _SILENT_WAIT_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.05)
+    """Yields whether the file system has locks. They only save work: an entry is right without them."""
+    path = folder.with_suffix(".lock")
+    with file_lock(path, timeout=_SILENT_WAIT_SECONDS) as lock:
+        if lock is not Lock.BUSY:
+            yield lock is Lock.HELD
+            return
     console.print(f"Waiting for another process to finish preparing {folder}")
-    return fcntl.flock(file, fcntl.LOCK_EX)
+    with file_lock(path, timeout=None) as lock:
+        yield lock is Lock.HELD
 
 
 def _draft_prefix(folder: Path) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from hydralm.parallel.world import launched_as_rank
+
 
 class SweepGroup:
     """Their agreement on one job. They talk through a key-value store, which outlives a job that crashes."""
@@ -31,7 +33,7 @@ class SweepGroup:
     @contextmanager
     def rendezvous(self) -> Iterator[dict[str, str]]:
         """The environment in which the job's ranks meet: a new store, free of the last job's addresses."""
-        if "RANK" not in os.environ:
+        if not launched_as_rank():
             yield {}
             return
         host = dist.TCPStore(os.environ["MASTER_ADDR"], 0, is_master=True) if self.leads else None
@@ -53,7 +55,7 @@ class SweepGroup:
 
 
 def leads() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return not launched_as_rank() or os.environ["RANK"] == "0"
 
 
 @functools.cache
@@ -64,7 +66,7 @@ def _meet_ranks() -> tuple[dist.Store, int, int]:
 def _meet() -> tuple[dist.Store, int, int]:
     if "SUBMITIT_EXECUTOR" in os.environ:
         _name_submitit_ranks()
-    return _meet_ranks() if "RANK" in os.environ else (dist.HashStore(), 0, 1)
+    return _meet_ranks() if launched_as_rank() else (dist.HashStore(), 0, 1)
 
 
 def _name_submitit_ranks() -> None:

@@ -7,12 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from hydralm.common.errors import UserError
 from hydralm.common.files import require_known_format, to_json, write_atomically
 from hydralm.common.version import __version__
-from hydralm.runs.folder import RunFolder
+from hydralm.runs.folder import COMPLETE, RunFolder
 
 FORMAT_VERSION = 1
 JOB_FILE = "job.json"
@@ -52,25 +50,18 @@ class Job(RunFolder):
 
     def read_description(self) -> dict[str, Any] | None:
         """None for a run that no sweep started."""
-        description = _read_object(self.path / JOB_FILE)
+        description = _read_object(self.path / JOB_FILE, "format_version", "overrides", "settings")
         if description is not None:
             require_known_format(self.path / JOB_FILE, description["format_version"], FORMAT_VERSION)
         return description
 
-    def read_resolved(self) -> dict[str, Any]:
-        """config.yaml as plain data. Unlike `read_config`, it leaves a value like ${oc.env:X} as text."""
-        try:
-            return dict(yaml.safe_load(self._config.read_text(encoding="utf-8")))
-        except (ValueError, TypeError, yaml.YAMLError) as error:
-            raise UserError(f"{self._config} is damaged: {error}.") from None
-
     def read_summary(self) -> dict[str, Any]:
         """The status is `unfinished` while a job runs, and after its whole sweep was killed."""
-        return _read_object(self.summary) or {"status": "unfinished"}
+        return _read_object(self.summary, "status") or {"status": "unfinished"}
 
     @property
     def finished(self) -> bool:
-        return self.read_summary()["status"] == "finished"
+        return self.read_summary()["status"] in COMPLETE
 
     def record_end(self, status: str, error: str | None = None) -> None:
         """For a job whose trainer never started, or was killed. The trainer's own summary says more."""
@@ -84,9 +75,12 @@ def jobs_in(folder: Path) -> list[Job]:
     return [Job(path) for path in sorted(paths)]
 
 
-def _read_object(path: Path) -> dict[str, Any] | None:
+def _read_object(path: Path, *keys: str) -> dict[str, Any] | None:
     try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
+        content = dict(json.loads(path.read_text(encoding="utf-8")))
+        if missing := [key for key in keys if key not in content]:
+            raise ValueError(f"it lacks the key {missing[0]}")
+        return content
     except FileNotFoundError:
         return None
     except (ValueError, TypeError) as error:

@@ -8,13 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from filelock import FileLock, Timeout
 from hydra import compose
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from hydralm.common.console import console
+from hydralm.common.errors import UserError
+from hydralm.common.locks import Lock, file_lock
+from hydralm.common.process import exit_on_user_error
 from hydralm.common.settings import SettingError
 from hydralm.common.version import __version__
 from hydralm.config.overrides import (
@@ -28,7 +30,7 @@ from hydralm.config.overrides import (
 )
 from hydralm.config.schema import RunConfig, with_changes
 from hydralm.experiments.group import SweepGroup, leads
-from hydralm.experiments.jobs import BOOKKEEPING, Job, digest, jobs_in
+from hydralm.experiments.jobs import BOOKKEEPING, JOB_FILE, Job, digest, jobs_in
 from hydralm.experiments.worker import JobSpec, run_apart
 
 # More seeds, a wider grid of learning rates or more processes add to a sweep, and do not start another.
@@ -102,27 +104,30 @@ def _from_earlier_release(sweep: Path, own: list[str], spec: JobSpec) -> tuple[J
         if all(key in settings and settings[key] == asked[key] for key in (*given, *presets)):
             kept = {key: value for key, value in settings.items() if key in asked and key != "plugins"}
             current = {key: spec.config.get(key) for key in (*BOOKKEEPING, "plugins")}
-            config = to_run_config(OmegaConf.to_container(_nested(kept | current)))  # type: ignore[arg-type]
+            config = to_run_config(_nested(kept | current))
             return job, replace(spec, config=config)
     return None
 
 
-def _nested(settings: Mapping[str, Any]) -> DictConfig:
-    """The inverse of `flatten`."""
-    nested = OmegaConf.create()
+def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`. OmegaConf would read a stored ${...} as an interpolation."""
+    nested: dict[str, Any] = {}
     for key, value in settings.items():
-        OmegaConf.update(nested, key, value)
+        *sections, name = key.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
     return nested
 
 
 def _claim(job: Job, locks: ExitStack) -> str | None:
     """Take the job for as long as `locks` is open, or say why not."""
     job.path.mkdir(exist_ok=True)
-    try:
-        locks.enter_context(FileLock(job.path / ".job.lock", timeout=0))
-    except Timeout:
+    # Where there are no locks, the job's trainer gives the warning.
+    if locks.enter_context(file_lock(job.path / ".job.lock")) is Lock.BUSY:
         return "another process is running it"
-    return "it has finished with these settings" if job.finished else None
+    return f"it has {job.read_summary()['status']} with these settings" if job.finished else None
 
 
 def _attempt(job: Job, spec: JobSpec | SettingError, group: SweepGroup) -> None:
@@ -163,30 +168,43 @@ def _unusual(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
 
 
+def _require_own(path: Path) -> None:
+    """Hydra replaces this file. Ours names hydralm, or is empty while another process writes it."""
+    if path.exists() and (content := path.read_bytes()) and b"hydralm" not in content:
+        raise UserError(f"{path} is not from a hydralm sweep, and would be overwritten. Change run_dir.")
+
+
 class Tally(Callback):
     """Ends a sweep with what became of its jobs, and exits with 1 if one of this launch's fell short."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         self._folder = Path(config.hydra.sweep.dir)
         self._ended_before = self._endings()
-        if leads():
-            console.print(f"The sweep is in {self._folder}.")
+        with exit_on_user_error():  # Hydra would turn any other exception into a warning
+            _require_own(self._folder / "multirun.yaml")
+            if leads():
+                console.print(f"The sweep is in {self._folder}.")
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        if not leads():
-            return
-        summaries = {job.path: job.read_summary() for job in jobs_in(self._folder)}
+        if leads():
+            with exit_on_user_error():
+                self._report()
+
+    def _report(self) -> None:
+        jobs = [job for job in jobs_in(self._folder) if (job.path / JOB_FILE).exists()]
+        summaries = {job.path: job.read_summary() for job in jobs}
         counts = Counter(summary["status"] for summary in summaries.values())
         console.print(
             f"\n{self._folder}: " + ", ".join(f"{n} {status}" for status, n in counts.items()) + "."
         )
         ended_now = sorted(path for path, _ in self._endings() - self._ended_before)
-        broken = [path for path in ended_now if summaries[path]["status"] != "finished"]
+        broken = [path for path in ended_now if path in summaries and summaries[path]["status"] != "finished"]
         for path in broken:
             summary = summaries[path]
             console.print(f"  {path.name}: {summary.get('error') or summary['status']}")
         console.print(f"To compare the arms: hydralm report {self._folder}")
-        if broken:
+        # A grid of learning rates is meant to reach those that diverge.
+        if any(summaries[path]["status"] != "diverged" for path in broken):
             sys.exit(1)
 
     def _endings(self) -> set[tuple[Path, int]]:

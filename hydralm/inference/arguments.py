@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import torch
 
+from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.settings import SettingError, require
 from hydralm.config.overrides import load_config, overridden_keys
 from hydralm.config.schema import RunConfig
-from hydralm.data import ValidationSamples, prepare
+from hydralm.data import DataConfig, ValidationSamples, prepare
 from hydralm.runs.source import Source
 
 MODEL_KEYS = ("device", "kernels", "plugins")
@@ -51,16 +52,33 @@ def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -
     typed = overridden_keys(overrides)
     fix = f"conflicts with {source.path}, which brings its own tokenizer"
     require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
-    if typed & NAMING_A_CORPUS:
+    if named := bool(typed & NAMING_A_CORPUS):
         data, limit = replace(config.data, validation_fraction=1), None
     elif source.run is not None:
-        data, limit = source.run.data, source.run.eval.tokens
+        # Where the cache is written is never up to a stored file.
+        data, limit = replace(source.run.data, cache_dir=config.data.cache_dir), source.run.eval.tokens
     else:
         raise UserError(f"{source.path} is an export, which names no corpus. Add data=files data.path=PATH.")
     settings = [key.removeprefix("data.") for key in typed if key.startswith("data.")]
     data = replace(data, **{name: getattr(config.data, name) for name in settings})
     corpus = prepare(data, source.config.vocab_size, source.tokenizer)
+    if not named and corpus.fingerprint != source.corpus:
+        if not set(settings) - {"cache_dir"}:
+            raise _other_corpus(source, data)
+        console.print(f"note: with these settings, this is not the text that {source.path} was validated on.")
     return corpus.validation_samples(source.seq_len, config.eval.tokens if "eval.tokens" in typed else limit)
+
+
+def _other_corpus(source: Source, data: DataConfig) -> UserError:
+    names = ", ".join(str(each.path or each.kind) for each in data.sources().values())
+    naming = (
+        "data.blend=…" if data.blend else f"data={data.kind}" + f" data.path={data.path}" * bool(data.path)
+    )
+    return UserError(
+        f"{names} is not the corpus that {source.path} was trained on: it has changed since, or the run "
+        "was started in another folder. To score it as it is now, name it: "
+        f"{naming} data.validation_fraction={data.validation_fraction}."
+    )
 
 
 @contextmanager

@@ -69,10 +69,25 @@ class World:
         return message[0]
 
 
+def launched_as_rank() -> bool:
+    """Whether the environment says how to meet other ranks. Some hosts set a few of torchrun's variables."""
+    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        return False
+    rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    found = f"The environment has RANK={rank} and WORLD_SIZE={size}"
+    fix = "Start the ranks with torchrun, or unset both to train in one process."
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise UserError(f"{found}, which name no rank. {fix}")
+    missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+    if missing and int(size) > 1:
+        raise UserError(f"{found}, but no {' or '.join(missing)}. {fix}")
+    return not missing
+
+
 @contextmanager
 def join_world(device: torch.device) -> Iterator[World]:
     """Meet the other ranks if torchrun started this process, and leave no group behind."""
-    if not (dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()):
+    if not (dist.is_initialized() or launched_as_rank()):
         yield World(device)
         return
     with ExitStack() as cleanup:

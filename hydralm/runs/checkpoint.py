@@ -10,7 +10,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.files import checksum, require_known_format, sync, to_json, write_atomically
+from hydralm.common.locks import Lock, file_lock
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World, host_group
 
@@ -53,12 +54,27 @@ class Checkpoint:
                 return f"{name} {'fails its checksum' if name in found else 'is missing'}"
         return None if step == self.step else f"it holds step {step}"
 
+    def hold(self, holding: ExitStack) -> None:
+        """Keep it from being pruned until `holding` closes. It may be gone already: check `damage` next."""
+        with suppress(OSError):
+            holding.enter_context(file_lock(self.path / MANIFEST, shared=True, timeout=None))
+
     def load_into(self, tensors: Mapping[str, Tensor]) -> None:
         with _dcp_errors():
             dcp.load(dict(tensors), storage_reader=dcp.HuggingFaceStorageReader(str(self.path)), no_dist=True)
 
     def read(self, prefix: str) -> dict[str, Tensor]:
         """The tensors whose names start with `prefix`, on the CPU and without it."""
+        try:
+            return self._read(prefix)
+        finally:
+            if not self.path.exists():  # the reader takes a missing folder for an empty checkpoint
+                raise UserError(
+                    f"{self.path} was deleted while it was being read, as can happen to a run in training on "
+                    "a file system without locks. Try again, or copy the run first."
+                )
+
+    def _read(self, prefix: str) -> dict[str, Tensor]:
         index = dcp.HuggingFaceStorageReader(str(self.path)).read_metadata().state_dict_metadata
         tensors = {
             name: torch.empty(entry.size, dtype=entry.properties.dtype)
@@ -75,12 +91,19 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
 
-def latest_checkpoint(folder: Path) -> Checkpoint | None:
-    """The newest sound checkpoint. Damaged ones are named and passed over."""
+def latest_checkpoint(folder: Path, holding: ExitStack | None = None) -> Checkpoint | None:
+    """The newest sound checkpoint. Damaged ones are named and passed over.
+
+    A run that is still training does not prune it for as long as `holding` is open.
+    """
     checkpoints = list_checkpoints(folder)
     for checkpoint in checkpoints:
+        if holding is not None:
+            checkpoint.hold(holding)
         if (damage := checkpoint.damage()) is None:
             return checkpoint
+        if not checkpoint.path.exists():  # it has just been pruned, so there is a newer one
+            return latest_checkpoint(folder, holding)
         console.print(f"warning: passing over the damaged checkpoint {checkpoint.path}: {damage}.")
     if checkpoints:
         raise UserError(
@@ -169,8 +192,12 @@ class CheckpointWriter:
             else:
                 _set_aside(checkpoint.path)
         for checkpoint in sound[self.keep - 1 :]:
-            # Hidden first, so that a crash cannot leave half a checkpoint under a real name.
-            shutil.rmtree(checkpoint.path.rename(_hidden(checkpoint.path)))
+            with file_lock(checkpoint.path / MANIFEST) as lock:
+                if lock is Lock.BUSY:  # another process is reading it, so a later save prunes it
+                    continue
+                # Hidden first, so that a crash cannot leave half a checkpoint under a real name.
+                hidden = checkpoint.path.rename(_hidden(checkpoint.path))
+            shutil.rmtree(hidden)
 
 
 def _hidden(path: Path) -> Path:

@@ -1,8 +1,8 @@
 """A run folder and the files in it."""
 
-import fcntl
 import itertools
 import json
+import os
 import re
 import subprocess
 import time
@@ -16,13 +16,19 @@ from typing import Any
 import torch
 import yaml
 
+from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.files import require_known_format, to_json, write_atomically
+from hydralm.common.locks import Lock, file_lock
 from hydralm.common.version import __version__
 from hydralm.config.overrides import to_run_config
 from hydralm.config.schema import RunConfig
+from hydralm.data.tokenizer import SPEC_FILE, VOCABULARY_FILE
 
 FORMAT_VERSION = 1
+MAX_NAME = 56  # characters of a folder's name, each of which may take 4 of the 255 bytes
+# The statuses of a run that reached its last step.
+COMPLETE = ("finished", "diverged")
 
 
 class RunFolder:
@@ -37,7 +43,8 @@ class RunFolder:
     @classmethod
     def fresh(cls, name: str) -> "RunFolder":
         """Claim a new folder under runs/, even when several launches share one second."""
-        stem = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]", "_", name)  # the name may be a stored one
+        # The name may be a stored one.
+        stem = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]", "_", name[:MAX_NAME])
         for attempt in itertools.count(1):
             folder = cls(Path("runs") / (stem if attempt == 1 else f"{stem}-{attempt}"))
             try:
@@ -55,14 +62,11 @@ class RunFolder:
         self._require_nothing_foreign()
         taken = UserError(f"Another process is training in {self.path}. Stop it, or change run_dir.")
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w") as lock:
-            try:
-                # Unlike flock, this lock is not inherited by forked workers that might outlive us.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise taken from None
-            if must_be_new and self.started:
+        with file_lock(self.path / ".lock", per_process=True) as lock:
+            if lock is Lock.BUSY or (must_be_new and self.started):
                 raise taken
+            if lock is Lock.UNSUPPORTED:
+                console.print(f"warning: {self.path} has no file locks. Start no other run in this folder.")
             yield
 
     @property
@@ -71,25 +75,25 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        with suppress(OSError, ValueError):
-            return json.loads(self.summary.read_text(encoding="utf-8")).get("status") == "finished"
+        """Whether it reached its last step."""
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            return json.loads(self.summary.read_bytes())["status"] in COMPLETE
         return False
 
+    def require_free(self, *names: str) -> None:
+        """Refuse to write under these names in a folder that is not a run yet."""
+        for name in () if self.started else names:
+            if os.path.lexists(self.path / name):
+                raise UserError(
+                    f"{self.path} is not a hydralm run, and its {name} would be overwritten. Change run_dir."
+                )
+
     def _require_nothing_foreign(self) -> None:
-        """A folder that is not a run may hold files under the names that a run writes."""
-        if not self.started:
-            for path in (
-                self._config,
-                self.metrics,
-                self.summary,
-                self.checkpoints,
-                self.path / "tokenizer.json",
-            ):
-                if path.exists():
-                    raise UserError(
-                        f"{self.path} is not a hydralm run, and its {path.name} would be overwritten. "
-                        "Change run_dir."
-                    )
+        """Other programs use the same file names, run.json included."""
+        if self.started:
+            self.read_record()
+        paths = self._record, self._config, self.metrics, self.summary, self.checkpoints
+        self.require_free(*(path.name for path in paths), SPEC_FILE, VOCABULARY_FILE)
 
     def write(self, config: RunConfig, record: Mapping[str, Any]) -> None:
         """Store the resolved config, and in run.json what else a later launch must know."""
@@ -101,33 +105,74 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         try:
-            record = json.loads(self._record.read_text(encoding="utf-8"))
-            require_known_format(self._record, record["format_version"], FORMAT_VERSION)
+            record = json.loads(self._record.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             raise UserError(f"{self.path} is not a hydralm run: it has no run.json.") from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._record} is damaged: {error!r}.") from None
+        except (ValueError, IsADirectoryError):
+            record = None
+        if not _is_record(record):
+            raise UserError(
+                f"{self._record} is damaged, or is not from a hydralm run. Restore it, or use another folder."
+            )
+        require_known_format(self._record, record["format_version"], FORMAT_VERSION)
         return record
+
+    def read_resolved(self) -> dict[str, Any]:
+        """config.yaml as plain data, in which a value like ${oc.env:X} is only text."""
+        try:
+            settings = yaml.safe_load(self._config.read_bytes())
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise UserError(f"{self._config} is damaged or missing: {error}") from None
+        # The schema would fill in what a truncated file lacks.
+        for key in ("model", "train", "optim", "seed"):
+            if not isinstance(settings, dict) or settings.get(key) is None:
+                raise UserError(f"{self._config} is damaged: it lacks the key {key}. Restore it from a copy.")
+        return settings
 
     def read_config(self) -> RunConfig:
         self.read_record()
         try:
-            return to_run_config(dict(yaml.safe_load(self._config.read_bytes())))
-        except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+            return to_run_config(self.read_resolved())
+        except (TypeError, ValueError) as error:
             raise UserError(f"{self._config} cannot be read: {error}") from None
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_atomically(self.summary, to_json(summary, indent=2))
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Every whole line: a crash may have cut the last one short."""
-        lines = self.metrics.read_text(encoding="utf-8").split("\n")[:-1] if self.metrics.exists() else []
-        return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
+        """Every sound line. A power cut may leave NULs in the file."""
+        return [record for record in self._metrics_lines() if record is not None]
 
     def rewind_metrics(self, step: int) -> None:
         """Drop the steps after `step`, which are about to be run again."""
-        kept = [record for record in self.read_metrics() if record["step"] <= step]
+        lines = self._metrics_lines()
+        if damaged := lines.count(None):
+            console.print(f"warning: dropping {damaged} damaged line(s) of {self.metrics}.")
+        kept = [record for record in lines if record is not None and record["step"] <= step]
         write_atomically(self.metrics, "".join(map(to_json, kept)))
+
+    def _metrics_lines(self) -> list[dict[str, Any] | None]:
+        """None stands for a damaged line. A last line without its end may still be being written."""
+        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
+        return [_parse_step(line) for line in lines]
+
+
+def _parse_step(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line.decode())
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
+
+
+def _is_record(record: Any) -> bool:
+    return (
+        isinstance(record, dict)
+        and isinstance(record.get("format_version"), int)
+        and (record["format_version"] > FORMAT_VERSION or record.keys() >= {"version", "corpus"})
+        # wandb names a folder after the id.
+        and bool(re.fullmatch(r"[\w-]*", str(record.get("wandb_id", ""))))
+    )
 
 
 def _commit() -> str | None:

@@ -1,7 +1,9 @@
 """A trained model on disk, as `init_from` and loading see it."""
 
 import re
+import weakref
 from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,7 +17,7 @@ from hydralm.data import Tokenizer
 from hydralm.model.config import ModelConfig
 from hydralm.model.mixers.moe import MoEConfig
 from hydralm.model.registry import load_plugins
-from hydralm.runs.checkpoint import latest_checkpoint
+from hydralm.runs.checkpoint import Checkpoint, latest_checkpoint
 from hydralm.runs.export import is_export, read_export
 from hydralm.runs.folder import RunFolder
 
@@ -41,14 +43,20 @@ class Source:
     seq_len: int  # the length it was trained at
     read_weights: WeightReader
     run: RunConfig | None = None  # how it was trained, which an export does not say
+    corpus: str | None = None  # the fingerprint of what the run was trained and validated on
+    checkpoint: Checkpoint | None = None
 
 
-def open_source(path: str | Path) -> Source:
-    """An export, or a run at its newest sound checkpoint."""
+def open_source(path: str | Path, checkpoint: Checkpoint | None = None) -> Source:
+    """An export, or a run at `checkpoint` or else at its newest sound one."""
     load_plugins()
     folder = RunFolder(path)
     if folder.started:
-        return _open_run(folder)
+        with ExitStack() as holding:
+            source = _open_run(folder, checkpoint, holding)
+            # The run may still be training. It keeps the checkpoint while the weights can be asked for.
+            weakref.finalize(source.read_weights, holding.pop_all().close)
+        return source
     if is_export(folder.path):
         export = read_export(folder.path)
         export.config.check()
@@ -61,9 +69,11 @@ def open_source(path: str | Path) -> Source:
     )
 
 
-def _open_run(folder: RunFolder) -> Source:
+def _open_run(folder: RunFolder, checkpoint: Checkpoint | None, holding: ExitStack) -> Source:
     config = folder.read_config()
-    checkpoint = latest_checkpoint(folder.checkpoints)
+    if checkpoint is not None:
+        checkpoint.hold(holding)
+    checkpoint = checkpoint or latest_checkpoint(folder.checkpoints, holding)
     if checkpoint is None:
         raise UserError(f"{folder.path} has no checkpoint yet.")
     config.model.check()
@@ -80,7 +90,10 @@ def _open_run(folder: RunFolder) -> Source:
     def read_weights(prefix: str = "") -> dict[str, Tensor]:
         return checkpoint.read(MODEL_PREFIX + prefix)
 
-    return Source(folder.path, model, tokenizer, config.train.seq_len, read_weights, config)
+    corpus = folder.read_record()["corpus"]
+    return Source(
+        folder.path, model, tokenizer, config.train.seq_len, read_weights, config, corpus, checkpoint
+    )
 
 
 def adopt_architecture(config: RunConfig, source: ModelConfig, overridden: Collection[str]) -> RunConfig:

@@ -77,6 +77,7 @@ def show_end(summary: Mapping[str, Any], folder: Path, checkpoint: Path | None, 
     console.print()
     _rows(
         status=f"{summary['status']} at step {summary['step']}{again}",
+        cause=summary.get("error"),
         run_dir=f"{folder} (config.yaml, metrics.jsonl, summary.json)",
         checkpoint=checkpoint,
         wandb=wandb,

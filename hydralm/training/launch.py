@@ -1,5 +1,6 @@
 """One run from start to finish: its folder, its model, its loggers and its summary."""
 
+import os
 import signal
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -16,10 +17,11 @@ from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.model.forward_only import forward_only
 from hydralm.model.mixer import CannotDecode
-from hydralm.model.stack import meta_model
+from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World, join_world
 from hydralm.runs.checkpoint import Checkpoint, CheckpointWriter, latest_checkpoint, list_checkpoints
 from hydralm.runs.folder import RunFolder
+from hydralm.runs.source import open_source
 from hydralm.training import display
 from hydralm.training.batches import micro_batches
 from hydralm.training.calibration import steps_that_fit, trial_steps
@@ -30,9 +32,11 @@ from hydralm.training.metrics import MetricsLog, Throughput
 from hydralm.training.precompile import Precompiler
 from hydralm.training.setup import Request, Setup, set_up
 from hydralm.training.signals import StopRequest
-from hydralm.training.summary import results_of
+from hydralm.training.summary import outcome_of, results_of
 from hydralm.training.tracking import Tracker
 from hydralm.training.trainer import Trainer, build_trainer
+
+LEAST_BYTES_PER_PARAMETER = 12  # an fp32 weight, its gradient and one moment
 
 
 def train(request: Request) -> dict[str, Any]:
@@ -44,9 +48,38 @@ def train(request: Request) -> dict[str, Any]:
     ):
         # A folder that exists is locked first. A new one is made only once the run has passed its checks.
         folder, checkpoint = world.from_leader(lambda: _reopen(request.config, locks))
-        setup = set_up(request, checkpoint, world, precompiler)
+        setup = _at_the_leaders_checkpoint(set_up(request, checkpoint, world, precompiler), world)
+        model = meta_model(setup.config.model, setup.config.kernels, world.device)
+        _require_room(model, world)
         folder = world.from_leader(lambda: _begin(setup, folder, locks))
-        return _run(_placed(setup, folder), folder, world, precompiler)
+        return _run(_placed(setup, folder), model, folder, world, precompiler)
+
+
+def _at_the_leaders_checkpoint(setup: Setup, world: World) -> Setup:
+    """A run that `init_from` names may have saved again while the ranks were opening it."""
+    if (source := setup.source) is None:
+        return setup
+    checkpoint = world.from_leader(lambda: source.checkpoint)
+    return (
+        setup
+        if checkpoint == source.checkpoint
+        else replace(setup, source=open_source(source.path, checkpoint))
+    )
+
+
+def _require_room(model: HydraLM, world: World) -> None:
+    """Refuse what cannot fit in any layout. A host that runs out of memory gives no error to explain."""
+    count = sum(parameter.numel() for parameter in model.parameters())
+    if world.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(world.device).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if (needed := count * LEAST_BYTES_PER_PARAMETER / world.size) > memory:
+        raise UserError(
+            f"The model's {count:,} parameters need at least {needed / 2**30:,.0f} GiB per rank for weights, "
+            f"gradients and optimizer state, and the device has {memory / 2**30:,.0f} GiB. "
+            "Use a smaller model or more ranks: `hydralm plan` shows what fits."
+        )
 
 
 def _placed(setup: Setup, folder: RunFolder) -> Setup:
@@ -68,17 +101,25 @@ def _begin(setup: Setup, folder: RunFolder | None, locks: ExitStack) -> RunFolde
         named = setup.config.run_dir
         folder = RunFolder(named) if named else RunFolder.fresh(setup.config.model.name)
         locks.enter_context(folder.locked(must_be_new=True))
-    folder.write(_placed(setup, folder).config, setup.record)
-    if setup.checkpoint is None:
+    config = _placed(setup, folder).config
+    if config.profile:
+        folder.require_free("trace.json")
+    if not folder.started:  # run.json comes first, so that a crash leaves no file that looks foreign
+        folder.write(config, setup.record)
         setup.corpus.tokenizer.save(folder.path)
+    else:
+        if setup.checkpoint is None:  # this refuses to replace a user's file, so it comes first
+            setup.corpus.tokenizer.save(folder.path)
+        folder.write(config, setup.record)
     folder.summary.unlink(missing_ok=True)
     folder.rewind_metrics(setup.checkpoint.step if setup.checkpoint else 0)
     return folder
 
 
-def _run(setup: Setup, folder: RunFolder, world: World, precompiler: Precompiler) -> dict[str, Any]:
+def _run(
+    setup: Setup, model: HydraLM, folder: RunFolder, world: World, precompiler: Precompiler
+) -> dict[str, Any]:
     config = setup.config
-    model = meta_model(config.model, config.kernels, world.device)
     size, choices = size_of(model), model.kernel_choices(world.device)
     display.show_start(setup, size, choices, world)
     facts = {
@@ -104,7 +145,10 @@ def _run(setup: Setup, folder: RunFolder, world: World, precompiler: Precompiler
                 world.from_leader(lambda: folder.write(setup.config, setup.record))
             _train(trainer, setup, folder, tracker, stop)
         stopped = {"status": "interrupted", "signal": stop.signal or signal.SIGTERM}
-        summary |= stopped if trainer.steps_done < setup.plan.steps else {"status": "finished"}
+        if trainer.steps_done < setup.plan.steps:
+            summary |= stopped
+        else:
+            summary |= world.from_leader(lambda: outcome_of(folder, config.model.vocab_size))
     except KeyboardInterrupt:
         summary["status"] = "interrupted"
         raise

@@ -24,6 +24,7 @@ import torch
 
 import hydralm
 from hydralm.common.console import console
+from hydralm.common.locks import Lock, file_lock
 from hydralm.common.torch_internals import compiler_cache_folder
 from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
@@ -53,7 +54,8 @@ class Job(NamedTuple):
 class Precompiler:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._workers: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
+        self._workers: list[tuple[subprocess.Popen[bytes], IO[bytes], Path]] = []
+        self._claims = contextlib.ExitStack()
 
     @property
     def running(self) -> bool:
@@ -68,12 +70,18 @@ class Precompiler:
             int(min(len(os.sched_getaffinity(0)) // CORES_PER_WORKER, free_bytes // GPU_BYTES_PER_WORKER)) - 1
         )
         for job in jobs_for(config)[: max(room, 0)]:
-            if _claim(job, device):
-                self._workers.append(_spawn(job))
+            self.start_job(job, _marker(job, device))
+
+    def start_job(self, job: Job, marker: Path) -> None:
+        """Unless the job has succeeded before, which `marker` records, or another run is doing it now."""
+        if marker.exists():
+            return
+        if self._claims.enter_context(file_lock(marker.with_suffix(".lock"))) is not Lock.BUSY:
+            self._workers.append((*_spawn(job), marker))
 
     def wait(self) -> None:
         """Call it before the first step, which may need the GPU memory that the workers hold."""
-        for process, output in self._workers:
+        for process, output, _ in self._workers:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 if process.wait(PATIENCE_SECONDS):
                     output.seek(0)
@@ -82,12 +90,15 @@ class Precompiler:
         self.close()
 
     def close(self) -> None:
-        for process, output in self._workers:
+        for process, output, marker in self._workers:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
             output.close()
+            if process.returncode == 0:
+                marker.touch()
         self._workers = []
+        self._claims.close()
 
 
 def jobs_for(config: RunConfig) -> list[Job]:
@@ -104,15 +115,11 @@ def jobs_for(config: RunConfig) -> list[Job]:
     ]
 
 
-def _claim(job: Job, device: torch.device) -> bool:
-    """True once for each job and cache, so that warm and concurrent runs start no workers."""
+def _marker(job: Job, device: torch.device) -> Path:
+    """The file that says that this job's results are in the caches."""
     versions = (kernel_source_digest(), torch.__version__, os.environ.get("TRITON_CACHE_DIR"))
     name = hashlib.sha256(repr((job, versions, torch.cuda.get_device_name(device))).encode()).hexdigest()
-    try:
-        Path(compiler_cache_folder(), f"hydralm-{name[:32]}").touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
+    return compiler_cache_folder() / f"hydralm-{name[:32]}.done"
 
 
 def _spawn(job: Job) -> tuple[subprocess.Popen[bytes], IO[bytes]]:

@@ -129,7 +129,7 @@ def test_without_working_locks_two_builders_agree_on_one_entry(tmp_path, monkeyp
         assert (entry / "part").exists()
         return {"by": "slow"}
 
-    monkeypatch.setattr(cache.fcntl, "flock", flock)
+    monkeypatch.setattr("fcntl.flock", flock)
     store = cache.Cache(tmp_path / "cache")
     folder, facts = store.entry("tokens", "key", build)
     assert facts == {"by": "fast"} and token_entries(tmp_path) == [folder]

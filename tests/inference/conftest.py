@@ -32,8 +32,9 @@ def loaded(run):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch, runs):
     """Runs `hydralm ...` and returns its standard output."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(runs.home))  # eval tokenises into the user's cache
 
     def run_command(*arguments):
         capsys.readouterr()

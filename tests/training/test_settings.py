@@ -23,7 +23,7 @@ MISTAKES = [
     ("model=hydra_huge", "model=hydra_huge is not a preset. Use one of: hydra, hydra_base,"),
     ("kernels=triton", "kernels=triton is not a preset. Use one of: auto, torch."),
     ("optim.lr=1,2", "Add -m to sweep"),
-    ("run_dir=a(b", "Cannot read 'run_dir=a(b'"),
+    ("seed=a(b", "Cannot read 'seed=a(b'"),
     ("train.steps=many", "train.steps=many should be a valid integer"),
     ("train.steps=1.5", "train.steps=1.5 should be a valid integer"),
     ("train.steps=0", "train.steps=0 must be greater than 0"),
