@@ -1,4 +1,4 @@
-from hydralm import console
+from hydralm.common import console
 
 
 def test_piped_progress_is_plain_lines_whose_estimate_leaves_out_the_slow_start(monkeypatch, capsys):
