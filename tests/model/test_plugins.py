@@ -13,6 +13,7 @@ from hydralm.layers import CannotDecode, Mixer, SettingError, register_mixer
 from hydralm.model import registry
 from hydralm.model.regions import compile_model
 from hydralm.model.roles import roles_of
+from tests.support.docs import python_examples
 from tests.support.models import gradients, random_batch, tiny_model
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
@@ -124,3 +125,12 @@ def test_an_entry_point_registers_a_class(tmp_path, monkeypatch):
     registry._load_entry_points.cache_clear()
     (mixer,) = tiny_model("model.pattern=I", "+model.mixers.I={type:installed}").mixers
     assert isinstance(mixer, Plain)
+
+
+def test_the_manuals_mixer_joins_the_model_and_isolates_documents():
+    (source,) = python_examples("mixers.md")
+    exec(source, {"__name__": __name__})
+    model = tiny_model("model.pattern=S-S", "+model.mixers.S={type:shift,share:0.3}")
+    tokens, doc_ids = random_batch(1, 10).tokens, (torch.arange(10, device=DEVICE) >= 4).int()[None]
+    assert_close(model(tokens, doc_ids)[:, 4:], model(tokens[:, 4:]), 1e-5)
+    assert all(grad.any() for grad in gradients(model, random_batch()).values())
