@@ -16,8 +16,6 @@ BATCH_ELEMENTS = 2**26
 
 def select_backend(requested: str, device: torch.device, dtype: torch.dtype) -> Choice:
     """`dtype` is that of the iteration. Triton's interpreter takes fp32 too."""
-    if requested == "auto" and device.type != "cpu":
-        return Choice("torch", "triton is untested on a GPU, so it runs only when asked for")
     takes_dtype = dtype == torch.bfloat16 or (device.type == "cpu" and dtype == torch.float32)
     return choose("muon", requested, device, {"triton": None if takes_dtype else "needs bf16"})
 
