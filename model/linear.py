@@ -9,6 +9,9 @@ from hydralm.model.inputs import require_floating
 
 __all__ = ["Linear"]
 
+# Inductor pads long rows to 128 bytes by itself, and would then copy them back for our kernels.
+ROW_MULTIPLE = 64
+
 
 class Linear(nn.Linear):
     """A linear layer with fp32 masters that computes in its input's dtype.
@@ -30,11 +33,13 @@ class Linear(nn.Linear):
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return F.linear(x, self.weight.to(x.dtype), bias)
 
-    def split(self, x: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
-        """The output in sections. Its rows are padded to 16 values, for the kernels' widest loads."""
+    def padded(self, x: Tensor) -> Tensor:
+        """The output, with zeros up to a multiple of `ROW_MULTIPLE` columns."""
         require_floating(self, x)
-        spare = -self.out_features % 16
+        spare = -self.out_features % ROW_MULTIPLE
         weight = self.weight.to(x.dtype)
         bias = None if self.bias is None else F.pad(self.bias.to(x.dtype), (0, spare))
-        projected = F.linear(x, F.pad(weight, (0, 0, 0, spare)) if spare else weight, bias)
-        return projected.split([*widths, spare], dim=-1)[:-1]
+        return F.linear(x, F.pad(weight, (0, 0, 0, spare)) if spare else weight, bias)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
+        return self.padded(x).split([*widths, -self.out_features % ROW_MULTIPLE], dim=-1)[:-1]

@@ -25,6 +25,7 @@ attention:
   qk_norm: true
   score_gain: 1.44
   value_embedding: true
+  token_shift: true
 moe:
   experts: 8
   width: ${..width}

@@ -8,7 +8,7 @@ schedule: wsd
 decay_fraction: 0.65
 final_lr_fraction: 0.05
 roles:
-  embedding: {lr: 80, weight_decay: 0}
+  embedding: {lr: null, weight_decay: 0}
   table: {lr: 40, weight_decay: 0}
   head: {lr: 2, weight_decay: 0.01}
   router: {lr: 0.5, weight_decay: 0}

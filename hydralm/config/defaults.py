@@ -42,7 +42,9 @@ ROOMY_GIB = 60
 TUNED_WIDTH = 384
 TUNED_BATCH_TOKENS = 2**15
 TUNED_TOKENS = 50e6
-TUNED_LR = {"muon": 0.005, "adamw": 0.002}
+TUNED_LR = {"muon": 0.006, "adamw": 0.0024}
+SMALLEST_BATCH_RATIO = 0.25  # below this, a smaller batch does not lower the rate
+EMBEDDING_LR_PER_STD = {"muon": 100, "adamw": 250}
 BATCH_EXPONENT = 0.383  # of the budget
 HORIZON_EXPONENT = -0.3  # the rate's, in budgets beyond the tuned one
 # lr × weight decay × steps, and the fewest steps that it is spread over.
@@ -116,6 +118,9 @@ def with_defaults(
     defaults = {
         "optim.lr": lr,
         "optim.weight_decay": _rounded(TOTAL_DECAY / (lr * max(expected_steps, FEWEST_DECAY_STEPS))),
+        "optim.roles.embedding.lr": _rounded(
+            EMBEDDING_LR_PER_STD[optim.name] * config.model.init.embedding_std
+        ),
         "optim.warmup_steps": min(steps // 10, max(40, steps // 100) if optim.schedule == "wsd" else 1000),
         "eval.every": min(max(steps // 4, 50), 500),
         "eval.tokens": budget.eval_tokens,
@@ -158,7 +163,7 @@ def _batch_size(tokens: float, seq_len: int) -> int:
 
 def _learning_rate(optimizer: str, width: int, batch_tokens: int, steps: int) -> float:
     by_width = (TUNED_WIDTH / width) ** 0.5
-    by_batch = (batch_tokens / TUNED_BATCH_TOKENS) ** 0.5
+    by_batch = max(batch_tokens / TUNED_BATCH_TOKENS, SMALLEST_BATCH_RATIO) ** 0.5
     by_horizon = max(1.0, batch_tokens * steps / TUNED_TOKENS) ** HORIZON_EXPONENT
     return _rounded(TUNED_LR[optimizer] * by_width * by_batch * by_horizon)
 

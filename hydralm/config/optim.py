@@ -13,7 +13,7 @@ def _require_below_one(key: str, value: float | None) -> None:
 class RoleConfig:
     """Multiples of `optim.lr` and `optim.weight_decay`, which are those of the matrices."""
 
-    lr: float = 1.0
+    lr: float | None = 1.0  # for the embedding, None follows its initial size
     weight_decay: float = 1.0
 
 
@@ -79,5 +79,7 @@ class OptimConfig:
             require(0 <= value <= 1, f"optim.{name}", value, "must be from 0 to 1")
         for kind, role in vars(self.roles).items():
             for name, multiple in vars(role).items():
-                require_non_negative(f"optim.roles.{kind}.{name}", multiple)
+                key, has_rule = f"optim.roles.{kind}.{name}", (kind, name) == ("embedding", "lr")
+                require(multiple is not None or has_rule, key, multiple, "must be a number")
+                require_non_negative(key, multiple or 0)
         self.muon.check()

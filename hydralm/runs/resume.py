@@ -19,6 +19,7 @@ DEFAULTED = (
     "train.micro_batch_size",
     "optim.lr",
     "optim.weight_decay",
+    "optim.roles.embedding.lr",
     "optim.warmup_steps",
     "eval.every",
     "eval.tokens",

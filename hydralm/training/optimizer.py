@@ -45,7 +45,7 @@ class Optimizer:
                 parts = role.parts if config.muon.split else (slice(None),)
                 matrices.append(Matrix(shard, self._parameters[name], parts, decay))
             else:
-                groups[multiples.lr, decay].append(shard)
+                groups[multiples.lr or 0.0, decay].append(shard)
         # Tensors, since numbers would be frozen into a CUDA graph: Muon's rates, then each group's own.
         self._lr_multiples = [multiple for multiple, _ in groups]
         self._rates = torch.zeros(len(Rates._fields) + len(groups), device=world.device)

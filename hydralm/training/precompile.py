@@ -40,7 +40,12 @@ GPU_BYTES_PER_WORKER = 4 * 2**30
 COMPILER_THREADS = 4
 PATIENCE_SECONDS = 300
 # These kernels' launches can be left out, because nothing that does run takes an index from them.
-SKIPPABLE = ("hydralm.kernels.mamba3", "hydralm.kernels.mhc", "hydralm.kernels.loss")
+SKIPPABLE = (
+    "hydralm.kernels.attention",
+    "hydralm.kernels.mamba3",
+    "hydralm.kernels.mhc",
+    "hydralm.kernels.loss",
+)
 
 
 class Job(NamedTuple):

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_positive
 from hydralm.kernels.attention import document_attention, masked_attention
+from hydralm.kernels.attention.inputs import Heads, attention_inputs
 from hydralm.kernels.documents import document_starts
 from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
@@ -19,7 +19,7 @@ from hydralm.model.states import restarting_rows, tracking_documents
 
 __all__ = ["Attention", "AttentionConfig", "AttentionState"]
 
-VALUE_GATE_RANGE = 3.0
+INITIAL_VALUE_SHIFT = 0.1
 
 
 @dataclass
@@ -33,6 +33,7 @@ class AttentionConfig:
     qk_norm: bool = False  # an RMS norm without a gain on each query and key
     score_gain: float = 1.0  # multiplies the scores, beside 1/√head_dim
     value_embedding: bool = False  # add a learned vector for each token to v, through a gate for each head
+    token_shift: bool = False  # each channel of k and v takes a learned share from the token before
 
     def check(self, width: int) -> None:
         for name in ("heads", "kv_heads", "rope_base", "score_gain"):
@@ -50,6 +51,7 @@ class AttentionState(NamedTuple):
     values: Tensor
     filled: Tensor  # how many tokens it has seen; a tensor, so that a CUDA graph can advance it
     start: Tensor  # [batch], the position where the current document began
+    last: Tensor  # [batch, 1, 2 · kv_heads · head_dim]: the last token's k and v, for the token shift
 
 
 class TrackedAttentionState(AttentionState):
@@ -61,6 +63,7 @@ class Attention(Mixer):
     Config = AttentionConfig
     op = "attention"
     autocast = False
+    no_weight_decay = ("shift",)
 
     def __init__(
         self, width: int, config: AttentionConfig, *, residual_branches: int = 1, backend: str = "auto"
@@ -77,12 +80,26 @@ class Attention(Mixer):
             *([config.kv_heads] if config.value_embedding else []),
         ]
         self.qkv_proj = Linear(width, sum(self.sections))
+        self.shift = nn.Parameter(torch.empty(2, key_width)) if config.token_shift else None
         self.out_proj = Linear(query_width, width)
+        rope_base = float(config.rope_base if config.rope else 0)
+        self.heads = Heads(
+            config.heads,
+            config.kv_heads,
+            config.head_dim,
+            rope_base,
+            config.qk_norm,
+            float(config.score_gain),
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         self.qkv_proj.reset_parameters()
         self.out_proj.reset_as_output(self.residual_branches)
+        if self.shift is not None:
+            # Keys that are mostly the previous token's let one layer look up what followed a token before.
+            self.shift.detach()[0].uniform_(0, 1)
+            self.shift.detach()[1].fill_(INITIAL_VALUE_SHIFT)
 
     @own_precision()
     def forward(
@@ -94,15 +111,8 @@ class Attention(Mixer):
     ) -> Tensor:
         check_sequences(self, x, doc_ids)
         config = self.config
-        projected = self.qkv_proj.split(x, self.sections)
-        q, k, v = (part.unflatten(-1, (-1, config.head_dim)) for part in projected[:3])
-        if config.value_embedding:
-            if token_embedding is None:
-                raise TypeError(
-                    "value_embedding=True needs token_embedding, [batch, seq, kv_heads · head_dim]"
-                )
-            v = v + VALUE_GATE_RANGE * projected[3].sigmoid()[..., None] * token_embedding.view(v.shape)
-
+        if config.value_embedding and token_embedding is None:
+            raise TypeError("value_embedding=True needs token_embedding, [batch, seq, kv_heads · head_dim]")
         positions = torch.arange(x.shape[1], device=x.device)
         starts = document_starts(doc_ids, x)
         if state is not None:
@@ -111,7 +121,11 @@ class Attention(Mixer):
             positions = positions + state.filled
             starts = torch.where(starts == 0, state.start[:, None], starts + state.filled)
             state.start.copy_(starts[:, -1])
-        q, k = self._placed(q, positions - starts, config.score_gain), self._placed(k, positions - starts)
+        history = None if state is None else state.last
+        projected = self.qkv_proj.padded(x)
+        q, k, v = attention_inputs(
+            projected, positions - starts, self.heads, self.shift, token_embedding, history, self.backend
+        )
         if config.window is not None:
             starts = starts.maximum((positions - config.window + 1).to(starts.dtype))
 
@@ -122,18 +136,6 @@ class Attention(Mixer):
             k, v, offset = self._cached(k, v, state, positions)
             y = masked_attention(q, k, v, starts - offset, positions - offset)
         return self.out_proj(y.transpose(1, 2).flatten(2))
-
-    def _placed(self, x: Tensor, positions: Tensor, gain: float = 1.0) -> Tensor:
-        """Queries or keys [batch, seq, heads, dim], normed and turned in fp32."""
-        config = self.config
-        if not (config.qk_norm or config.rope or gain != 1):
-            return x
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        if config.qk_norm:
-            wide = F.rms_norm(wide, wide.shape[-1:], eps=1e-6)
-        if config.rope:
-            wide = _rotate(wide, positions, config.rope_base)
-        return (gain * wide).to(x.dtype)
 
     def _cached(
         self, k: Tensor, v: Tensor, state: AttentionState, positions: Tensor
@@ -155,7 +157,9 @@ class Attention(Mixer):
         length = min(max_len, config.window or max_len)
         cache = torch.zeros(batch_size, config.kv_heads, length, config.head_dim, device=device, dtype=dtype)
         start = torch.zeros(batch_size, device=device, dtype=torch.int64)
-        return tracking_documents(TrackedAttentionState(cache, cache.clone(), start.new_zeros(()), start))
+        last = cache.new_zeros(batch_size, 1, 2 * config.kv_heads * config.head_dim)
+        state = TrackedAttentionState(cache, cache.clone(), start.new_zeros(()), start, last)
+        return tracking_documents(state)
 
     def parameter_roles(self) -> dict[str, Role]:
         qkv = Role("matrix", sections(self.sections))
@@ -168,14 +172,3 @@ class Attention(Mixer):
 
     def op_shape(self) -> dict[str, Any]:
         return {name: getattr(self.config, name) for name in ("heads", "kv_heads", "head_dim", "window")}
-
-
-def _rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
-    """Turn coordinates (i, i + dim/2) of x [batch, seq, heads, dim] by position · base^(−2i/dim)."""
-    pairs = x.shape[-1] // 2
-    angles = positions[..., None, None] * base ** (
-        torch.arange(pairs, device=x.device, dtype=x.dtype) / -pairs
-    )
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)

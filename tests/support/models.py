@@ -13,6 +13,7 @@ EVERY_PART = (
     "+model.mixers.W={type:attention,window:4}",
     "+model.mixers.F={type:moe,experts:8,width:64,gain:2,shared_activation:relu2}",
     "model.attention.qk_norm=true",
+    "model.attention.token_shift=true",
     "model.attention.value_embedding=true",
     "model.embedding={norm:true,tied:true,skip:'E-',ngram_orders:[2,3],ngram_rows:97,ngram_width:8}",
     "model.mlp.activation=relu2",

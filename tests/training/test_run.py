@@ -60,7 +60,7 @@ def test_the_command_trains_quietly_in_a_new_folder_and_logs_offline(runs, tmp_p
     assert finished.returncode == 0, finished.stderr
     for expected in (
         "parameters",
-        "mamba3   torch    no GPU",
+        "mamba3     torch    no GPU",
         "step 6/6",
         "bits per byte",
         "sample  ",
@@ -116,10 +116,9 @@ def test_validation_scores_the_same_documents_whatever_the_seed(runs, tmp_path, 
     assert torch.equal(torch.cat(scored[0][1:]), torch.cat(scored[1][1:]))
 
 
-def test_bits_per_byte_of_a_uniform_model(runs, tmp_path, monkeypatch):
-    monkeypatch.setattr("hydralm.model.stack.HEAD_STD", 0.0)
+def test_bits_per_byte_of_a_uniform_model(runs, tmp_path):
     overrides = ["model.pattern=-", "model.vocab_size=257", "optim.lr=1e-12", "train.micro_batch_size=3"]
-    summary = runs.train(tmp_path, *overrides)
+    summary = runs.train(tmp_path, *overrides, "model.init.head_std=0")
     assert summary["val_loss"] == pytest.approx(math.log(257), rel=1e-5)
     # A token is a byte, apart from the one that ends each document.
     assert 1 < summary["val_bits_per_byte"] / math.log2(257) < 1.03
