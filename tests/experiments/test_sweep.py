@@ -23,6 +23,7 @@ EXPERIMENTS = {
     "mamba_rank": 3,
     "mixers": 4,
     "optimizer": 10,
+    "race": 2,
     "recall": 9,
     "state_tracking": 12,
     "streams": 3,
@@ -50,12 +51,9 @@ def test_an_experiment_pins_its_budget_and_sweeps_real_settings(experiment, arms
         assert math.prod(map(len, axes[1:])) == arms
         last_arm = [f"experiment={experiment}", *(axis[-1] for axis in axes)]
         config = from_hydra(compose("config", last_arm), last_arm)
-    assert None not in (
-        config.train.seq_len,
-        config.train.batch_size,
-        config.train.tokens,
-        config.eval.tokens,
-    )
+    assert config.train.seq_len and config.train.lengths and config.eval.tokens
+    # The race and the ladder are of the recipe, whose rules choose the batch.
+    assert config.train.batch_size or experiment in ("race", "scaling")
 
 
 def test_an_experiment_runs_every_arm_at_one_seed_before_the_next(ordered):
