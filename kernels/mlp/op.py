@@ -23,8 +23,6 @@ def select_backend(
         obstacle = "needs bf16"  # fp32 is for checking the kernels, and is slower than cuBLAS
     elif width % 8 or hidden % 8:
         obstacle = f"needs widths that are multiples of 8, not {width} and {hidden}"
-    elif requested == "auto":
-        obstacle = "has not run on a GPU yet"
     return choose("mlp", requested, device, {"triton": obstacle})
 
 

@@ -103,7 +103,7 @@ def test_what_the_kernels_cannot_take_goes_to_torch_or_is_refused(dtype, hidden,
 @pytest.mark.parametrize(
     ("tokens", "dtype", "takes_kernels"),
     [
-        (FEWEST_TOKENS, torch.bfloat16, False),  # until they have run on a GPU
+        (FEWEST_TOKENS, torch.bfloat16, True),
         (FEWEST_TOKENS - 1, torch.bfloat16, False),
         (FEWEST_TOKENS, torch.float32, False),
     ],
