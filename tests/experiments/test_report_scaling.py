@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from hydralm.experiments.report.power_law import PowerLaw
-from tests.experiments.report_support import SWEEP, column, summarise, write_run
+from tests.experiments.report_support import SWEEP, arm_names, column, summarise, write_run
 from tests.experiments.support import hydralm, read_csv
 
 FLOOR, SCALE, EXPONENT = 0.8, 30.0, 0.15
@@ -123,3 +123,11 @@ def test_two_presets_of_different_depths_are_no_ladder():
     write_ladder("transformer", [2])
     write_ladder("hydra", [3])
     assert "ladder" not in summarise()[0]
+
+
+def test_the_shipped_ladder_is_labelled_by_what_it_sweeps(ordered):
+    narrowed = ["seed=0", "model.depth=2,4", "train.tokens_per_parameter=4", f"run_dir={SWEEP}"]
+    assert hydralm("train", "experiment=scaling", *narrowed) == 0
+    assert [order.config.model.width for order in ordered] == [128, 256] * 2
+    expected = [f"model={family} model.depth={n}" for family in ("transformer", "hydra") for n in (2, 4)]
+    assert arm_names() == expected
