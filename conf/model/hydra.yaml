@@ -1,16 +1,16 @@
 # The hybrid, with every size following from model.depth. A block is a mixer and a feed-forward layer.
 name: hydra_d${.depth}
-depth: 6
-pattern: ${blocks:'M-*ER-*EM-*E',${.depth}}
+depth: 5
+pattern: ${blocks:'R-*-M-*-*E',${.depth}}
 width: ${multiple_of:128,${times:64,${.depth}}}
 vocab_size: 8192
-logit_cap: 15
-streams: {kind: static, n: 2}
+logit_cap: 12
+streams: {kind: dynamic, n: 2, sinkhorn_iterations: 5}
 init: {embedding_std: 0.8, head_std: 0.001, output_scale: 0}
 embedding:
   norm: true
-  ngram_orders: [2, 3]
-  ngram_rows: 65536
+  ngram_orders: [2, 3, 4]
+  ngram_rows: 131072
   ngram_width: 64
 mamba: {rank: 1, state_size: 64, head_dim: 64, expand: 1}
 m2rnn:
@@ -37,3 +37,4 @@ moe:
 mlp:
   width: ${times:4,${..width}}
   activation: relu2
+  token_shift: true

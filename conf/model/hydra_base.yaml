@@ -1,11 +1,12 @@
-# The benchmark: one H100.
+# For one H100.
+defaults: [hydra, _self_]
 name: hydra_base
+depth: 16
 pattern: MEMEMEREMEMEME*EMEMEMEREMEMEME*E
-width: 1024
 vocab_size: 32768
-streams: {kind: dynamic, n: 4}
-mamba: {rank: 4, state_size: 128, head_dim: 64}
-m2rnn: {heads: 64, key_dim: 64, value_dim: 16}
-attention: {heads: 8, kv_heads: 2, head_dim: 128, rope: false}
-moe: {experts: 32, width: 512, top_k: 4, shared_width: 512, weights: mxfp4}
-mlp: {width: 2560}
+streams: {kind: dynamic, n: 4, sinkhorn_iterations: null}
+logit_cap: 15
+mamba: {rank: 4, state_size: 128, head_dim: 64, expand: 2}
+m2rnn: {key_dim: 64}
+attention: {kv_heads: 2, rope: false}
+moe: {experts: 32, width: 512, top_k: 4, shared_width: 768}

@@ -1,4 +1,5 @@
 # The default: a laptop CPU or a 12 GB card.
 defaults: [hydra, _self_]
 name: hydra_small
-depth: 6
+depth: 5
+moe: {shared_width: 512}

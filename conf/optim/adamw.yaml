@@ -6,6 +6,6 @@ decay_fraction: 0.65
 final_lr_fraction: 0.05
 roles:
   embedding: {lr: null, weight_decay: 0}
-  table: {lr: 100, weight_decay: 0}
+  table: {lr: 40, weight_decay: 0}
   head: {lr: 5, weight_decay: 0.1}
   small: {lr: 5, weight_decay: 0}

@@ -9,7 +9,7 @@ decay_fraction: 0.65
 final_lr_fraction: 0.05
 roles:
   embedding: {lr: null, weight_decay: 0}
-  table: {lr: 40, weight_decay: 0}
+  table: {lr: 15, weight_decay: 0}
   head: {lr: 2, weight_decay: 0.01}
   router: {lr: 0.5, weight_decay: 0}
   small: {lr: 2, weight_decay: 0}

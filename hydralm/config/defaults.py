@@ -29,7 +29,7 @@ SMALL_WIDTH = 512
 BASE_WIDTH = 1024
 BUDGETS = {
     ("cpu", "tiny"): Budget(64, 8, 60, 2048, 4096),
-    ("cpu", "small"): Budget(128, 4, 120, 1024, 8192),
+    ("cpu", "small"): Budget(128, 8, 50, 1024, 8192),
     ("cpu", "large"): Budget(128, 4, 120, 256, 8192),
     ("cuda", "tiny"): Budget(256, 16, 200, 16384, 65536),
     ("cuda", "small"): Budget(1024, 32, 1000, 65536, 262144),
@@ -41,14 +41,14 @@ ROOMY_GIB = 60
 # The run at which the recipe was tuned. The rules scale from it.
 TUNED_WIDTH = 384
 TUNED_BATCH_TOKENS = 2**15
-TUNED_TOKENS = 50e6
+TUNED_TOKENS = 60e6
 TUNED_LR = {"muon": 0.006, "adamw": 0.0024}
 SMALLEST_BATCH_RATIO = 0.25  # below this, a smaller batch does not lower the rate
 EMBEDDING_LR_PER_STD = {"muon": 100, "adamw": 250}
 BATCH_EXPONENT = 0.383  # of the budget
-HORIZON_EXPONENT = -0.3  # the rate's, in budgets beyond the tuned one
+HORIZON_EXPONENT = -0.5  # the rate's, in budgets beyond the tuned one
 # lr × weight decay × steps, and the fewest steps that it is spread over.
-TOTAL_DECAY, FEWEST_DECAY_STEPS = 11.0, 1000
+TOTAL_DECAY, FEWEST_DECAY_STEPS = 5.0, 1000
 # Turns `train.seconds` into the tokens that the rules assume. The real length is measured later.
 NOMINAL_FLOPS = {"cuda": 2e14, "cpu": 3e10}
 

@@ -1,5 +1,7 @@
 """The functions that presets call, as in `width: ${times:64,${.depth}}`."""
 
+import math
+
 from omegaconf import OmegaConf
 
 from hydralm.common.settings import SettingError
@@ -15,8 +17,8 @@ def times(*factors: float) -> int:
 
 
 def multiple_of(unit: int, size: float) -> int:
-    """The nearest one."""
-    return unit * times(size, 1 / unit)
+    """The next one up."""
+    return unit * math.ceil(times(size) / unit)
 
 
 def blocks(cycle: str, depth: int) -> str:

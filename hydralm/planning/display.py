@@ -95,7 +95,8 @@ def _speed(plan: Mapping[str, Any]) -> str:
         f"{timedelta(seconds=round(seconds))} for {plan['steps']:,} steps",
         BASES[plan["speed_basis"]],
     ]
-    if "torch" in plan["kernels"].values():
+    # The MLP's torch backend is cuBLAS, whose speed is known.
+    if any(backend == "torch" and op != "mlp" for op, backend in plan["kernels"].items()):
         lines.append("the torch backends' speed is a rough guess")
     if plan["layout"]["ranks"] > 1:
         lines.append(f"on several GPUs it is unmeasured, and assumes links of {plan['link_gb_per_s']:g} GB/s")

@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
     preload: bool = True  # read h into registers before the product, and not by TMA after it
 
 
-HOPPER_FORWARD = Tiles(128, 128, 128, warps=4, stages=3, resident=2, halves=True)
+HOPPER_FORWARD = Tiles(128, 256, 128, warps=8, stages=4, resident=1, halves=True)
 HOPPER_BACKWARD = Tiles(128, 128, 128, warps=4, stages=3, preload=False)
 PLAIN = Tiles(128, 128, 64, warps=8, stages=3)
 

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from hydralm.common.settings import require_choice, require_positive
 from hydralm.kernels.mlp import relu2_mlp, select_backend
+from hydralm.model.inputs import check_sequences
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
 from hydralm.model.registry import register_mixer
 from hydralm.model.roles import Role, sections
+from hydralm.model.token_shift import ShiftState, TokenShift
 
 __all__ = ["ACTIVATIONS", "MLP", "MLPConfig"]
 
@@ -23,6 +25,7 @@ ACTIVATIONS = ("swiglu", "relu2")
 class MLPConfig:
     width: int = 768
     activation: str = "swiglu"
+    token_shift: bool = False  # the input adds a learned share of the token before
 
     def check(self, width: int) -> None:
         require_positive("model.mlp.width", self.width)
@@ -47,13 +50,19 @@ class MLP(Mixer):
         else:
             self.up_proj = Linear(width, config.width)
         self.down_proj = Linear(config.width, width)
+        self.shift = TokenShift(width) if config.token_shift else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         (self.gate_up_proj if self.gated else self.up_proj).reset_parameters()
         self.down_proj.reset_as_output(self.residual_branches)
+        if self.shift is not None:
+            self.shift.reset_parameters()
 
-    def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: ShiftState | None = None) -> Tensor:
+        if self.shift is not None:
+            check_sequences(self, x, doc_ids)
+            x = self.shift(x, doc_ids, state)
         if not self.gated:
             return relu2_mlp(x, self.up_proj.weight, self.down_proj.weight, self.backend)
         if not x.is_meta:  # SwiGLU has no kernel, so one that is named must not seem to have run
@@ -61,8 +70,10 @@ class MLP(Mixer):
         gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
         return self.down_proj(F.silu(gate) * up)
 
-    def new_state(self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype) -> None:
-        return None
+    def new_state(
+        self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype
+    ) -> ShiftState | None:
+        return None if self.shift is None else self.shift.new_state(batch_size, device, dtype)
 
     def op_shape(self) -> dict[str, Any]:
         width, hidden = self.down_proj.out_features, self.down_proj.in_features

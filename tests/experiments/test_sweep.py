@@ -25,6 +25,7 @@ EXPERIMENTS = {
     "optimizer": 10,
     "race": 2,
     "recall": 9,
+    "scaling": 16,
     "state_tracking": 12,
     "streams": 3,
     "vs_transformer": 4,

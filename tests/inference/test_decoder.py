@@ -72,7 +72,7 @@ def test_the_compiled_step_has_one_graph_a_region():
     before = compiled_graphs()
     with torch.compiler.set_stance(force_backend="eager"):
         compiled = decode(model, PROMPTS, 4, compile=True)
-    assert compiled_graphs() - before == len(find_regions(model))
+    assert compiled_graphs() - before == len(find_regions(model).keys() - {"embedding"})
     assert compiled[0] == decode(model, PROMPTS, 4)[0]
 
 
@@ -87,7 +87,7 @@ def test_the_step_compiles_once_after_a_prompt_too_long_for_the_register_fed_exp
     torch.compiler.reset()
     before = compiled_graphs()
     decode(model, [[1, 2, 3] * 100], 3, compile=True)
-    assert compiled_graphs() - before == len(find_regions(model))
+    assert compiled_graphs() - before == len(find_regions(model).keys() - {"embedding"})
     assert model.modules_of(ExpertBank)[0].down_proj_fragments is not None
 
 

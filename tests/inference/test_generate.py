@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 import hydralm
 from hydralm.cli import main
+from hydralm.common.torch_internals import compiled_graphs
 from hydralm.data.bpe import EOD_TOKEN, train_bpe
 from hydralm.inference.decoder import Decoder
 from hydralm.inference.prompts import encode_prompt
 from hydralm.inference.text import Continuation, closing_sample
-from hydralm.model.regions import compile_model, compiled_graphs
+from hydralm.model.regions import compile_model
 from tests.data.support import llama_spec
 from tests.support.models import tiny_model
 

@@ -42,9 +42,7 @@ def trained(*overrides):
 def test_each_part_changes_the_logits_and_the_fused_loss_follows(setting):
     batch, model = random_batch(), trained("model.pattern=*E-", f"model.{setting}")
     logits = model(batch.tokens, batch.doc_ids)
-    assert not torch.allclose(
-        logits, tiny_model("model.pattern=*E-")(batch.tokens, batch.doc_ids), atol=1e-4
-    )
+    assert not torch.allclose(logits, tiny_model("model.pattern=*E-")(batch.tokens, batch.doc_ids), atol=1e-4)
     expected = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), reduction="sum")
     assert_close(model.loss(*batch[:3])[0], expected, 1e-5)
 

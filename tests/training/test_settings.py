@@ -125,7 +125,7 @@ def test_neither_the_micro_batch_nor_the_ranks_change_the_default_batch():
 def test_depth_sets_every_size_and_the_rules_follow(family):
     budget = "train.tokens_per_parameter=12", "train.seq_len=1024"
     small, large = (resolve(f"model={family}", f"model.depth={depth}", *budget) for depth in (5, 16))
-    assert [(len(each.model.pattern), each.model.width) for each in (small, large)] == [(10, 256), (32, 1024)]
+    assert [(len(each.model.pattern), each.model.width) for each in (small, large)] == [(10, 384), (32, 1024)]
     assert large.train.batch_size > small.train.batch_size and large.optim.lr < small.optim.lr
 
 
