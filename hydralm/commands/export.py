@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hydralm.common.console import printable
 from hydralm.common.errors import UserError
+from hydralm.common.extras import require_extra
 from hydralm.config.defaults import pick_device
 from hydralm.inference.arguments import (
     CORPUS_KEYS,
@@ -24,6 +25,12 @@ def main(arguments: Sequence[str]) -> None:
     parser = new_parser("export", __doc__)
     parser.add_argument("out", metavar="OUT", help="a new folder")
     parser.add_argument(
+        "--format",
+        choices=("hydralm", "hf"),
+        default="hydralm",
+        help="hf is a folder that transformers loads",
+    )
+    parser.add_argument(
         "--quantise",
         "--quantize",
         action="store_true",
@@ -36,6 +43,8 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"{unused[0]} has no effect without --quantise.")
     out = Path(options.out).expanduser()
     require_vacant(out)
+    if options.format == "hf":
+        require_extra("transformers", "hf", "--format hf")
     device, source = pick_device(config.device), open_source(options.run)
     stored = _quantised(source) if options.quantise else source.config
 
@@ -56,7 +65,12 @@ def main(arguments: Sequence[str]) -> None:
                 f"to {after.loss:.4f} ({after.loss - before.loss:+.4f} nats)."
             )
         weights = with_packed_experts(weights, stored, device)
-    write_export(out, stored, source.tokenizer, source.seq_len, weights)
+    if options.format == "hf":
+        from hydralm.hf.export import write_pretrained
+
+        write_pretrained(out, source, stored, weights)
+    else:
+        write_export(out, stored, source.tokenizer, source.seq_len, weights)
     megabytes = (out / WEIGHTS_FILE).stat().st_size / 1e6
     print(printable(f"Exported {source.path} to {out}: {megabytes:,.1f} MB of weights."))
 

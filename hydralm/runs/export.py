@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -72,14 +73,9 @@ def require_vacant(path: Path) -> None:
 def write_export(
     path: Path, config: ModelConfig, tokenizer: Tokenizer, seq_len: int, weights: Mapping[str, Tensor]
 ) -> None:
-    """The folder appears whole or not at all."""
-    require_vacant(path)
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.partial-{os.getpid()}")
-    try:
+    with new_folder(path) as draft:
         tokenizer.save(draft)
-        stored = {_renamed(name, STORED_NAMES): tensor for name, tensor in weights.items()}
-        save_file(stored, draft / WEIGHTS_FILE, {"format": "pt"})
+        save_weights({_renamed(name, STORED_NAMES): tensor for name, tensor in weights.items()}, draft)
         saved = {
             "format_version": FORMAT_VERSION,
             "version": __version__,
@@ -88,6 +84,20 @@ def write_export(
             "model": asdict(config),
         }
         (draft / CONFIG_FILE).write_text(to_json(saved, indent=2), encoding="utf-8")
+
+
+def save_weights(weights: dict[str, Tensor], folder: Path) -> None:
+    save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A draft to write an export in. It then appears at `path`, whole or not at all."""
+    require_vacant(path)
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.partial-{os.getpid()}")
+    try:
+        yield draft
         # safetensors leaves its file readable by the owner alone.
         shutil.copymode(draft / CONFIG_FILE, draft / WEIGHTS_FILE)
         for written in (*draft.iterdir(), draft):

@@ -20,6 +20,7 @@ from hydralm.model.registry import load_plugins
 from hydralm.runs.checkpoint import Checkpoint, latest_checkpoint
 from hydralm.runs.export import is_export, read_export
 from hydralm.runs.folder import RunFolder
+from hydralm.runs.pretrained import download, is_hub_name, is_pretrained, read_pretrained
 
 MODEL_PREFIX = "model."
 
@@ -50,6 +51,8 @@ class Source:
 def open_source(path: str | Path, checkpoint: Checkpoint | None = None) -> Source:
     """An export, or a run at `checkpoint` or else at its newest sound one."""
     load_plugins()
+    if is_hub_name(path):
+        path = download(str(path))
     folder = RunFolder(path)
     if folder.started:
         with ExitStack() as holding:
@@ -57,6 +60,9 @@ def open_source(path: str | Path, checkpoint: Checkpoint | None = None) -> Sourc
             # The run may still be training. It keeps the checkpoint while the weights can be asked for.
             weakref.finalize(source.read_weights, holding.pop_all().close)
         return source
+    if is_pretrained(folder.path):
+        saved = read_pretrained(folder.path)
+        return Source(folder.path, saved.config, saved.tokenizer, saved.seq_len, saved.read_weights)
     if is_export(folder.path):
         export = read_export(folder.path)
         export.config.check()
