@@ -1,4 +1,4 @@
-"""Score a run or an export on all of a corpus or, if none is named, on the run's validation text."""
+"""Score a run or an export on benchmarks, on all of a corpus or, by default, on the run's validation text."""
 
 import sys
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 from hydralm.common.files import to_json
 from hydralm.config.defaults import pick_device
+from hydralm.evaluation.options import add_benchmark_options, run_benchmarks, wants_benchmarks
 from hydralm.inference.arguments import (
     CORPUS_KEYS,
     MODEL_KEYS,
@@ -20,7 +21,9 @@ from hydralm.runs.source import open_source
 def main(arguments: Sequence[str]) -> None:
     parser = new_parser("eval", __doc__)
     parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+    add_benchmark_options(parser)
     options, config = parse(parser, arguments, (*CORPUS_KEYS, *MODEL_KEYS))
+    benchmarks = wants_benchmarks(options)
     device, source = pick_device(config.device), open_source(options.run)
 
     # Megatron takes seconds to import: mistakes come first.
@@ -29,6 +32,9 @@ def main(arguments: Sequence[str]) -> None:
 
     with explaining_out_of_memory():
         model = build_model(source.config, source.read_weights(), device, config.kernels)
+        if benchmarks:
+            sys.stdout.write(run_benchmarks(options, source, model))
+            return
         samples = held_out_text(source, config, options.overrides)
         results = score(model, samples)._asdict() | {"seq_len": source.seq_len}
         results["by_position"] = [
