@@ -7,4 +7,4 @@ hydra:
   sweeper:
     params:
       optim: adamw,muon
-      optim.lr: 5e-4,1e-3,2e-3,4e-3,8e-3
+      optim.lr: 7.5e-4,1.5e-3,3e-3,6e-3,1.2e-2

@@ -36,7 +36,9 @@ def show_start(setup: Setup, size: Size, choices: Mapping[str, Choice], world: W
         if epochs >= 0.995
         else f"{100 * epochs:.2g}% of the data"
     )
-    about = f"{setup.asked.train.seconds:g} s, at a guess " if setup.asked.train.seconds else ""
+    about = (
+        f"{setup.asked.train.seconds:g} s, to be measured; nominally " if setup.asked.train.seconds else ""
+    )
     decay = f"{config.optim.schedule} decay"
     _rows(
         model=f"{model.name}: {model.pattern}, width {model.width}, {streams} streams",

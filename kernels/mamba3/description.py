@@ -14,7 +14,7 @@ from hydralm.kernels.backend import Choice
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3Weights, mamba3, select_backend
 
-EFFICIENCY = Efficiency(0.08, 0.08)
+EFFICIENCY = {"cuda": Efficiency(0.14, 0.14), "triton": Efficiency(0.08, 0.08)}
 
 
 def _select(requested: str, device: torch.device, dtype: torch.dtype, shape: Shape) -> Choice:
@@ -52,15 +52,16 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
     yield Case("mamba3", MAMBA3.backends, run, rows, weights, batch.noise(heads, head_dim))
 
 
-def _forward_cost(flops: int, *_: Any) -> Work:
-    return Work(EFFICIENCY, flops)
+def _forward_cost(flops: int, *arguments: Any) -> Work:
+    return Work(EFFICIENCY[arguments[-1]], flops)
 
 
-def _backward_cost(flops: int, tensors: list[Tensor], states: Tensor, *_: Any) -> Work:
-    """The gradients of half of each head's own q or k, of each rank's output, and of the states."""
+def _backward_cost(flops: int, tensors: list[Tensor], states: Tensor, *arguments: Any) -> Work:
+    """The gradients of each head's q or k (half of it in Triton), of each rank's output and of the states."""
     q, _k, v, *_rest = tensors
-    rank, groups, heads = q.shape[2], q.shape[3], v.shape[2]
-    return Work(EFFICIENCY, flops, q.nbytes * heads // (2 * groups) + v.nbytes * rank + states.nbytes)
+    rank, groups, heads, backend = q.shape[2], q.shape[3], v.shape[2], arguments[-1]
+    per_head = q.nbytes * heads // groups // (2 if backend == "triton" else 1)
+    return Work(EFFICIENCY[backend], flops, per_head + v.nbytes * rank + states.nbytes)
 
 
 _COSTS: dict[str, Any] = {

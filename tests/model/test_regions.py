@@ -16,7 +16,7 @@ from hydralm.model.sublayer import mixer_of
 from tests.support.models import gradients, random_batch, tiny_config, tiny_model
 from tests.support.numerics import assert_close
 
-# FlexAttention on a GPU needs Inductor. Elsewhere, tracing without generating code is much quicker.
+# On a CPU, tracing without generating code is much quicker.
 BACKEND = "inductor" if torch.cuda.is_available() else "aot_eager"
 
 
