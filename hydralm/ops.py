@@ -4,15 +4,9 @@
 Importing this module does not import Megatron.
 """
 
-from hydralm.kernels.backend import BackendError
-from hydralm.kernels.backend import Choice as Choice
-from hydralm.kernels.backend import choose as choose
-from hydralm.kernels.description import Case as Case
-from hydralm.kernels.description import Efficiency as Efficiency
-from hydralm.kernels.description import MicroBatch as MicroBatch
-from hydralm.kernels.description import Op as Op
-from hydralm.kernels.description import Work as Work
-from hydralm.kernels.documents import document_starts as document_starts
+from hydralm.kernels.backend import BackendError, Choice, choose
+from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Work
+from hydralm.kernels.documents import document_starts
 from hydralm.kernels.experts import ExpertWeights, expert_linear, routed_experts
 from hydralm.kernels.experts import prepack as prepack_experts
 from hydralm.kernels.loss import head_cross_entropy
@@ -26,18 +20,26 @@ from hydralm.kernels.mhc import write as mhc_write
 from hydralm.kernels.mxfp4 import Packed
 from hydralm.kernels.mxfp4 import dequantise as mxfp4_dequantise
 from hydralm.kernels.mxfp4 import quantise as mxfp4_quantise
-from hydralm.kernels.registry import register_op as register_op
+from hydralm.kernels.registry import register_op
 
 __all__ = [
     "BackendError",
     "Carry",
+    "Case",
+    "Choice",
+    "Efficiency",
     "ExpertWeights",
     "Mamba3Inputs",
     "Mamba3State",
     "Mamba3Weights",
+    "MicroBatch",
     "Normalization",
+    "Op",
     "Packed",
     "Projection",
+    "Work",
+    "choose",
+    "document_starts",
     "expert_linear",
     "head_cross_entropy",
     "m2rnn",
@@ -49,5 +51,6 @@ __all__ = [
     "mxfp4_dequantise",
     "mxfp4_quantise",
     "prepack_experts",
+    "register_op",
     "routed_experts",
 ]

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hydralm.common.torch_internals import configure_compiler, declare_custom_ops
 from hydralm.kernels import backend as kernel_backend
+from hydralm.kernels.registry import OPS
 from hydralm.model.stack import HydraLM
 
 __all__ = ["checkpoint_activations", "compile_model", "find_regions", "kernel_source_digest"]
@@ -61,7 +63,11 @@ def checkpoint_activations(model: HydraLM, names: Collection[str]) -> None:
             )
 
 
-@functools.cache
 def kernel_source_digest() -> str:
-    sources = sorted(Path(kernel_backend.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    """Of our ops' source, and of the files and packages that describe the plugins' ops."""
+    sources = set(Path(kernel_backend.__file__).parent.rglob("*.py"))
+    for op in OPS.values():
+        module = inspect.getmodule(op.select)
+        if file := getattr(module, "__file__", None):
+            sources |= set(Path(file).parent.glob("*.py")) if module and module.__package__ else {Path(file)}
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:16]

@@ -29,8 +29,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--log", choices=("x", "y", "xy"), default="", help="the curves' logarithmic axes")
     parser.add_argument("--out", type=Path, help="where to write (default: FOLDER/report)")
     options = parser.parse_args(arguments)
+    from hydralm.common.console import printable
     from hydralm.experiments.report import PAGE, write_report  # slow to import, and --help should not wait
-    from hydralm.experiments.report.text import printable
 
     folder = options.folder.expanduser()
     out = (options.out or folder / "report").expanduser()

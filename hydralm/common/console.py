@@ -13,14 +13,17 @@ from rich.text import Text
 
 __all__ = ["console", "printable", "track"]
 
-# Control characters, line and paragraph separators, and bytes of a file name that are not UTF-8.
-UNPRINTABLE = ("Cc", "Zl", "Zp", "Cs")
+# These do not print either, but emoji and some scripts are written with them.
+JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
 
-def printable(text: str) -> str:
-    """With the characters that a terminal would obey spelt out, as in \\x1b. Newlines and tabs stay."""
+def printable(text: str, keep: str = "\n\t") -> str:
+    """With control characters spelt out, as in \\x1b. A terminal would obey them, and XML forbids them."""
+    kept = JOINERS + keep
     return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in UNPRINTABLE and char not in "\n\t" else char
+        char
+        if char.isprintable() or char in kept or unicodedata.category(char) == "Zs"
+        else ascii(char)[1:-1]
         for char in text
     )
 

@@ -1,25 +1,20 @@
 """What summary.json says of a run."""
 
-import math
 import statistics
 from typing import Any
 
+from hydralm.runs.divergence import divergence
 from hydralm.runs.folder import RunFolder
 from hydralm.tasks.accuracy import accuracy_by_length
-
-# A model that has learnt nothing yet scores about the untrained loss, on either side of it.
-DIVERGENCE_MARGIN = 1.05
 
 
 def outcome_of(folder: RunFolder, vocab_size: int) -> dict[str, str]:
     """The status of a run that reached its last step: `diverged` if it is worse than an untrained model."""
     records = folder.read_metrics()
-    first = [record["loss"] for record in records[:1] if record["step"] == 1 and record["loss"] is not None]
-    untrained = max([math.log(vocab_size), *first])
+    first = [record["loss"] for record in records[:1] if record["step"] == 1]
     loss = records[-1].get("val_loss") if records else None
-    if loss is None or loss <= DIVERGENCE_MARGIN * untrained:
+    if loss is None or (cause := divergence(loss, vocab_size, first)) is None:
         return {"status": "finished"}
-    cause = f"Its validation loss ended at {loss:.3g}, above an untrained model's {untrained:.3g}."
     return {"status": "diverged", "error": f"{cause} Try a lower optim.lr."}
 
 

@@ -1,7 +1,8 @@
 """Mixers from outside hydralm."""
 
+import importlib
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from torch import nn
 
 import hydralm
 from hydralm.cli import main
+from hydralm.kernels.registry import OPS
 from hydralm.layers import CannotDecode, Mixer, SettingError, register_mixer
 from hydralm.model import registry
-from hydralm.model.regions import compile_model
+from hydralm.model.regions import compile_model, kernel_source_digest
 from hydralm.model.roles import roles_of
 from tests.support.docs import python_examples
 from tests.support.models import gradients, random_batch, tiny_model
@@ -134,3 +136,13 @@ def test_the_manuals_mixer_joins_the_model_and_isolates_documents():
     tokens, doc_ids = random_batch(1, 10).tokens, (torch.arange(10, device=DEVICE) >= 4).int()[None]
     assert_close(model(tokens, doc_ids)[:, 4:], model(tokens[:, 4:]), 1e-5)
     assert all(grad.any() for grad in gradients(model, random_batch()).values())
+
+
+def test_editing_a_plugins_op_changes_the_key_of_the_compilers_cache(tmp_path, monkeypatch):
+    (file := tmp_path / "my_mixers.py").write_text("def select(*_): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    op = replace(OPS["loss"], name="mine", select=importlib.import_module("my_mixers").select)
+    monkeypatch.setitem(OPS, "mine", op)
+    before = kernel_source_digest()
+    file.write_text("def select(*_): return 1")
+    assert kernel_source_digest() != before

@@ -124,7 +124,8 @@ def home(tmp_path_factory):
 def settings(runs, home):
     """Each model's overrides. One process has trained it, in home/<model>."""
     settings = {
-        name: [*COMMON, *(s.format(home=home) for s in overrides)] for name, overrides in MODELS.items()
+        name: [*COMMON, *(s.replace("{home}", str(home)) for s in overrides)]
+        for name, overrides in MODELS.items()
     }
     for name, overrides in settings.items():
         runs.train(home / name, *overrides)

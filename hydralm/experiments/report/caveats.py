@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from hydralm.common.console import printable
 from hydralm.experiments.report.comparison import Arm, Comparison
 from hydralm.experiments.report.runs import Run
 from hydralm.experiments.report.scaling import FEWEST_POINTS, ladder
-from hydralm.experiments.report.text import printable
 
 Fact = Callable[[Run], str]
 
@@ -29,7 +29,7 @@ TIME_TOLERANCE = 0.03
 
 def caveats(comparison: Comparison) -> list[str]:
     checks = (_damage, _missing_runs, _unequal_terms, _unequal_times, _grid_edges, _short_ladders)
-    return [printable(caveat) for check in checks for caveat in check(comparison)]
+    return [printable(caveat, keep="") for check in checks for caveat in check(comparison)]
 
 
 def unequal_terms(comparison: Comparison, arm: Arm, baseline: Arm) -> list[str]:

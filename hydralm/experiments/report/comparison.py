@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from hydralm.common.console import printable
 from hydralm.common.errors import UserError
 from hydralm.config.schema import LENGTHS
 from hydralm.experiments.report.intervals import Difference, difference
 from hydralm.experiments.report.naming import Label, as_text, labels, numbered
 from hydralm.experiments.report.runs import Run
-from hydralm.experiments.report.text import printable
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -170,7 +170,7 @@ def _arms(runs: list[Run], quality: Measure, ignoring: tuple[str, ...]) -> list[
 
 
 def _words(label: Label) -> str:
-    return printable(" ".join(label.values()))
+    return printable(" ".join(label.values()), keep="")
 
 
 def _family(label: Label, settings: dict[str, Any]) -> str:
@@ -192,7 +192,7 @@ def _give_names(arms: list[Arm], names: Sequence[tuple[str, str]]) -> None:
         keys = [term.partition("=")[0] for term in terms.split()]
         for place in places:
             if len(places) == 1:
-                wholly[place] = printable(name)
+                wholly[place] = printable(name, keep="")
             else:
                 first = next((key for key in keys if key in partly[place]), terms)
                 rest = {key: words for key, words in partly[place].items() if key == first or key not in keys}

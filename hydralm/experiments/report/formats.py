@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import jinja2
 
+from hydralm.common.console import printable
 from hydralm.experiments.report.plots import Image
 from hydralm.experiments.report.tables import Cell, Number, Table
-from hydralm.experiments.report.text import printable
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -39,7 +39,7 @@ def to_html(page: Page) -> str:
 
 
 def _shown(text: str) -> str:
-    return "\n".join(line if line.isprintable() else printable(line) for line in text.split("\n"))
+    return "\n".join(line if line.isprintable() else printable(line, keep="") for line in text.split("\n"))
 
 
 def to_markdown(page: Page) -> str:
@@ -66,7 +66,10 @@ def _markdown(cell: Cell) -> str:
 def to_text(table: Table) -> str:
     """For a terminal. The first column comes last, where its long names push nothing aside."""
     columns = [*table.columns[1:], table.columns[0]]
-    lines = [columns, *([printable(str(row[column] or "")) for column in columns] for row in table.rows)]
+    lines = [
+        columns,
+        *([printable(str(row[column] or ""), keep="") for column in columns] for row in table.rows),
+    ]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

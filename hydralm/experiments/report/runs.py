@@ -1,7 +1,6 @@
 """What a report needs of each run."""
 
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,12 +14,11 @@ from hydralm.config.defaults import with_defaults
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig, with_changes
 from hydralm.experiments.jobs import BOOKKEEPING, Job, jobs_in
+from hydralm.runs.divergence import divergence
 
 CURVES = ("step", "tokens", "step_time", "loss", "val_loss", "val_bits_per_byte")
 # These do not change what a run learns, so they tell arms apart only if they were swept.
 INCIDENTAL = ("logger.", "checkpoint.", "eval.every", "eval.sample", "train.memory_cap_gib")
-# A run that has learnt nothing yet scores about the untrained loss, on either side of it.
-DIVERGENCE_MARGIN = 1.05
 
 
 @dataclass(eq=False)
@@ -156,13 +154,8 @@ def _divergence(run: Run) -> dict[str, str]:
     loss = run.summary.get("val_loss")
     if loss is None:
         return {"status": "failed", "error": "Its validation loss is not finite."}
-    # An untrained model does no better than a uniform guess, and its first step may show it to do worse.
-    first = run.curves["loss"][run.curves["step"] == 1]
-    untrained = np.nanmax([math.log(run.resolved["model.vocab_size"]), *first])
-    if loss <= DIVERGENCE_MARGIN * untrained:
-        return {}
-    cause = f"Its validation loss ended at {loss:.3g}, above an untrained model's {untrained:.3g}."
-    return {"status": "diverged", "error": cause}
+    cause = divergence(loss, run.resolved["model.vocab_size"], run.curves["loss"][run.curves["step"] == 1])
+    return {"status": "diverged", "error": cause} if cause else {}
 
 
 def _restore_time_budgets(runs: list[Run]) -> None:
