@@ -89,7 +89,7 @@ class ModelConfig:
         if is_default and not own:
             return MixerSpec(name, mixer, getattr(self, name), f"model.{name}", name)
         shared = asdict(getattr(self, name)) if name in LETTERS.values() else {}
-        settings = parse_settings(mixer.Config, shared | own, f"{key}.")
+        settings: Any = parse_settings(mixer.Config, shared | own, f"{key}.")
         return MixerSpec(name, mixer, settings, key, name if is_default else f"{name}_{letter}")
 
     def _unknown(self, letter: str, name: str, plugin: str | None) -> str:

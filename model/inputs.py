@@ -49,7 +49,8 @@ def own_precision(*, cast_input: bool = True) -> Callable[[Forward], Forward]:
 
         first = method.__code__.co_varnames[1]
         # torch.compile limits the graphs of each code object, so the layers must not share one.
-        wrapper.__code__ = wrapper.__code__.replace(co_name=method.__qualname__.replace(".", "_"))
-        return cast(Forward, wrapper)
+        wrapped = cast(Forward, wrapper)
+        wrapped.__code__ = wrapped.__code__.replace(co_name=method.__qualname__.replace(".", "_"))
+        return wrapped
 
     return decorate

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hydralm.common.errors import UserError
 
@@ -38,7 +38,7 @@ def parse_settings(schema: type[Settings], values: Mapping[str, Any], prefix: st
     from pydantic import ValidationError
 
     try:
-        return _parser(schema).validate_python([values])[0]
+        return _parser(cast(Any, schema)).validate_python([values])[0]
     except ValidationError as errors:
         error = errors.errors()[0]
         # Its location begins with the list's index, and may end with one or with the member of a union.

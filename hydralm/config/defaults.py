@@ -126,7 +126,7 @@ def with_defaults(
         "eval.tokens": budget.eval_tokens,
         "checkpoint.every": min(max(steps // 4, 50), 1000 if width <= SMALL_WIDTH else 200),
     }
-    changes = {key: value for key, value in defaults.items() if config.get(key) is None}
+    changes: dict[str, object] = {key: value for key, value in defaults.items() if config.get(key) is None}
     changes |= {f"train.{unit}": None for unit in LENGTHS}
     changes |= {
         "train.steps": steps,

@@ -195,16 +195,11 @@ class RunConfig:
 
 def with_changes(config: Config, changes: Mapping[str, object]) -> Config:
     """A copy with these values at these dotted keys."""
+    section: Any = config
     for key, value in changes.items():
         name, _, rest = key.partition(".")
-        section: Any = config
+        is_dict = isinstance(section, dict)
         if rest:
-            value = with_changes(
-                section[name] if isinstance(section, dict) else getattr(section, name), {rest: value}
-            )
-        config = (
-            section | {name: value}
-            if isinstance(section, dict)
-            else dataclasses.replace(section, **{name: value})
-        )
-    return config
+            value = with_changes(section[name] if is_dict else getattr(section, name), {rest: value})
+        section = section | {name: value} if is_dict else dataclasses.replace(section, **{name: value})
+    return section

@@ -81,13 +81,11 @@ def region_times(model: HydraLM, part: MicroBatch) -> dict[str, Counter[str]]:
     Inside a CUDA graph, kernels cannot be told apart by the layer that launched them.
     """
     times: dict[str, Counter[str]] = defaultdict(Counter)
-    streams, embedding, table = (
-        t if t is None else t.detach() for t in model.embedding(part.tokens, part.doc_ids)
-    )
+    # Leaves that take gradients, as in training, so that nothing compiles again.
+    embedded = model.embedding(part.tokens, part.doc_ids, None)
+    streams = embedded.streams.detach().requires_grad_()
+    embedding, table = (None if each is None else each.detach().requires_grad_() for each in embedded[1:])
     context = Context(doc_ids=part.doc_ids, tokens=part.tokens, embedding=embedding)
-    for tensor in (streams, embedding, table):  # as in training, so that nothing compiles again
-        if tensor is not None:
-            tensor.requires_grad_()
     upstream = torch.randn_like(streams)
     for name, members in find_regions(model).items():
         first = members[0]

@@ -29,9 +29,8 @@ def _half(heads: inputs.Heads) -> int:
 
 
 def launch(kernel: Any, operands: Sequence[Any], heads: inputs.Heads, tensors: Sequence[Tensor]) -> None:
-    projected, positions, shift, embedding = (
-        each if each is None else each.contiguous() for each in operands
-    )
+    projected, positions = (each.contiguous() for each in operands[:2])
+    shift, embedding = (None if each is None else each.contiguous() for each in operands[2:])
     if not positions.numel():
         return
     kernel[programs(projected, heads),](
