@@ -51,11 +51,27 @@ class AttentionState(NamedTuple):
     values: Tensor
     filled: Tensor  # how many tokens it has seen; a tensor, so that a CUDA graph can advance it
     start: Tensor  # [batch], the position where the current document began
-    last: Tensor  # [batch, 1, 2 · kv_heads · head_dim]: the last token's k and v, for the token shift
+
+
+class ShiftedAttentionState(NamedTuple):
+    """The same under a token shift."""
+
+    keys: Tensor
+    values: Tensor
+    filled: Tensor
+    start: Tensor
+    last: Tensor  # [batch, 1, 2 · kv_heads · head_dim]: the last token's k and v
 
 
 class TrackedAttentionState(AttentionState):
     """Also holds `last_doc_ids`: see model/states.py."""
+
+
+class TrackedShiftedAttentionState(ShiftedAttentionState):
+    pass
+
+
+State = AttentionState | ShiftedAttentionState
 
 
 @register_mixer("attention")
@@ -106,7 +122,7 @@ class Attention(Mixer):
         self,
         x: Tensor,
         doc_ids: Tensor | None = None,
-        state: AttentionState | None = None,
+        state: State | None = None,
         token_embedding: Tensor | None = None,
     ) -> Tensor:
         check_sequences(self, x, doc_ids)
@@ -121,7 +137,7 @@ class Attention(Mixer):
             positions = positions + state.filled
             starts = torch.where(starts == 0, state.start[:, None], starts + state.filled)
             state.start.copy_(starts[:, -1])
-        history = None if state is None else state.last
+        history = state.last if state is not None and config.token_shift else None  # type: ignore[union-attr]
         projected = self.qkv_proj.padded(x)
         q, k, v = attention_inputs(
             projected, positions - starts, self.heads, self.shift, token_embedding, history, self.backend
@@ -138,7 +154,7 @@ class Attention(Mixer):
         return self.out_proj(y.transpose(1, 2).flatten(2))
 
     def _cached(
-        self, k: Tensor, v: Tensor, state: AttentionState, positions: Tensor
+        self, k: Tensor, v: Tensor, state: State, positions: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | int]:
         """Store k and v. Returns the keys and values to attend to, and the position of the first."""
         state.filled.add_(k.shape[2])
@@ -150,16 +166,16 @@ class Attention(Mixer):
         state.values.copy_(v[:, :, -kept:])
         return k, v, positions[0] - kept
 
-    def new_state(
-        self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype
-    ) -> AttentionState:
+    def new_state(self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype) -> State:
         config = self.config
         length = min(max_len, config.window or max_len)
         cache = torch.zeros(batch_size, config.kv_heads, length, config.head_dim, device=device, dtype=dtype)
         start = torch.zeros(batch_size, device=device, dtype=torch.int64)
+        fields = cache, cache.clone(), start.new_zeros(()), start
+        if not config.token_shift:
+            return tracking_documents(TrackedAttentionState(*fields))
         last = cache.new_zeros(batch_size, 1, 2 * config.kv_heads * config.head_dim)
-        state = TrackedAttentionState(cache, cache.clone(), start.new_zeros(()), start, last)
-        return tracking_documents(state)
+        return tracking_documents(TrackedShiftedAttentionState(*fields, last))
 
     def parameter_roles(self) -> dict[str, Role]:
         qkv = Role("matrix", sections(self.sections))

@@ -28,7 +28,15 @@ def with_pattern(config, pattern):
     ("pattern", "resized"), [("*-*-", {"mlp"}), ("RERE", {"moe"}), ("R-*E", {"mlp", "moe"})]
 )
 def test_only_the_feed_forward_layers_change_to_meet_the_reference(by, pattern, resized):
-    reference = load_config(["~model", f"match.by={by}", "model.pattern=MEME", "train.seq_len=2048"])
+    reference = load_config(
+        [
+            "~model",
+            "model.m2rnn={heads:24,key_dim:32}",
+            f"match.by={by}",
+            "model.pattern=MEME",
+            "train.seq_len=2048",
+        ]
+    )
     arm = with_pattern(reference, pattern)
     result = matched(arm, reference)
     assert abs(cost(arm) / cost(reference) - 1) > TOLERANCE

@@ -146,7 +146,7 @@ def test_matched_arms_see_the_same_batches_and_report_by_what_was_swept(trained,
     assert hydralm("report", SWEEP) == 0
     attention, mamba = read_csv(SWEEP / "report/cost.csv")
     assert (attention["arm"], mamba["arm"]) == ("model.pattern=*-", "model.pattern=M-")
-    assert mamba["ops on torch"] == "loss, mamba3, mhc"
+    assert mamba["ops on torch"] == "loss, mamba3, mhc, mlp"
     assert int(attention["active parameters"]) == pytest.approx(int(mamba["active parameters"]), rel=0.02)
     assert "model.mlp.width" in {row["setting"] for row in read_csv(SWEEP / "report/settings.csv")}
     assert len(read_csv(SWEEP / "report/accuracy.csv")) == 8

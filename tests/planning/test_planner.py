@@ -59,7 +59,8 @@ def test_flops_are_those_that_pytorch_counts_in_the_whole_model(compiled):
 
 def test_the_plan_traces_the_gpu_kernels(compiled):
     traced = {kernel.work.efficiency for cost in compiled.costs(1).values() for kernel in cost.kernels}
-    assert {op.EFFICIENCY for op in (mamba3, m2rnn, experts, attention)} <= traced
+    assert {*mamba3.EFFICIENCY.values()} & traced
+    assert {op.EFFICIENCY for op in (m2rnn, experts, attention)} <= traced
     assert not TORCH_BACKENDS & traced
 
 

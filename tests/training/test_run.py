@@ -72,7 +72,9 @@ def test_the_command_trains_quietly_in_a_new_folder_and_logs_offline(runs, tmp_p
     (run_dir,) = (tmp_path / "runs").iterdir()
     summary = json.loads((run_dir / "summary.json").read_text())
     assert summary["status"] == "finished" and summary["compiled_graphs"] == 0
-    assert summary["kernels"] == dict.fromkeys(["mhc", "mamba3", "m2rnn", "experts", "loss"], "torch")
+    assert summary["kernels"] == dict.fromkeys(
+        ["mhc", "mamba3", "m2rnn", "attention", "experts", "mlp", "loss"], "torch"
+    )
     assert 0 < summary["active_parameters"] < summary["parameters"] and "mfu" not in summary
     assert yaml.safe_load((run_dir / "config.yaml").read_text())["train"]["micro_batch_size"] == 4
     assert column(run_dir, "step") == [1, 2, 3, 4, 5, 6]
