@@ -57,14 +57,6 @@ def test_inductor_knows_our_ops_before_it_meets_them_and_keeps_their_operands_st
         assert lowering.maybe_layout_constraints(op.default) is lowering.constrain_to_fake_tensors
 
 
-def test_the_fake_world():
-    program = (
-        "import torch; from hydralm.common.torch_internals import join_fake_world; join_fake_world(8); "
-        "torch.distributed.all_reduce(torch.ones(1)); assert torch.distributed.get_world_size() == 8"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
-
-
 def test_tracing_gives_both_graphs_and_compiling_saves_less():
     def function(x, weight):
         return (x @ weight).sin().sin().where(x > 0, 0)
@@ -84,3 +76,18 @@ def test_trees_are_walked():
         "1",
         2.0,
     ]
+
+
+def test_a_later_run_gets_its_own_device_mesh():
+    program = """
+import torch
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from hydralm.common.torch_internals import forget_device_meshes, join_fake_world
+for _ in range(2):
+    join_fake_world(2)
+    mesh = init_device_mesh("cpu", (2,))
+    assert DTensor.from_local(torch.ones(2), mesh, [Shard(0)]).detach().device_mesh is mesh
+    torch.distributed.destroy_process_group()
+    forget_device_meshes()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -105,6 +105,13 @@ def trace_training(
     return traced[0]
 
 
+def forget_device_meshes() -> None:
+    """DTensor caches its results' layouts, and would give a later run an equal mesh with destroyed groups."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    _clear_sharding_prop_cache()
+
+
 def join_fake_world(ranks: int) -> None:
     """Become rank 0 of a process group whose collectives do nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore

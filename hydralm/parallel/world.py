@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
+from hydralm.common.torch_internals import forget_device_meshes
 
 T = TypeVar("T")
 
@@ -126,3 +127,4 @@ def _leave() -> None:
     dist.barrier(group=host_group())
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
+    forget_device_meshes()
