@@ -24,7 +24,8 @@ from tests.support.models import EVERY_PART
 from tests.support.numerics import assert_close
 from tests.support.runs import PROCESSES, column, saved_tensors
 
-COMMON = ["train.steps=5", "checkpoint.every=3", "logger.health_every=2"]
+# The first sublayer mixes identical streams, so its gradient is rounding error, which a smaller ε amplifies.
+COMMON = ["optim.eps=1e-8", "train.steps=5", "checkpoint.every=3", "logger.health_every=2"]
 MODELS = {
     "mxfp4": [
         "optim=muon",
