@@ -49,24 +49,26 @@ def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -
             f"{source.path} learned a synthetic task and no text. Its summary.json has its scores."
         )
     require(config.task.name is None, "task.name", config.task.name, "is scored only in training; name text")
-    typed = overridden_keys(overrides)
+    overridden = overridden_keys(overrides)
     fix = f"conflicts with {source.path}, which brings its own tokenizer"
     require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
-    if named := bool(typed & NAMING_A_CORPUS):
+    if named := bool(overridden & NAMING_A_CORPUS):
         data, limit = replace(config.data, validation_fraction=1), None
     elif source.run is not None:
         # Where the cache is written is never up to a stored file.
         data, limit = replace(source.run.data, cache_dir=config.data.cache_dir), source.run.eval.tokens
     else:
         raise UserError(f"{source.path} is an export, which names no corpus. Add data=files data.path=PATH.")
-    settings = [key.removeprefix("data.") for key in typed if key.startswith("data.")]
+    settings = [key.removeprefix("data.") for key in overridden if key.startswith("data.")]
     data = replace(data, **{name: getattr(config.data, name) for name in settings})
     corpus = prepare(data, source.config.vocab_size, source.tokenizer)
     if not named and corpus.fingerprint != source.corpus:
         if not set(settings) - {"cache_dir"}:
             raise _other_corpus(source, data)
         console.print(f"note: with these settings, this is not the text that {source.path} was validated on.")
-    return corpus.validation_samples(source.seq_len, config.eval.tokens if "eval.tokens" in typed else limit)
+    return corpus.validation_samples(
+        source.seq_len, config.eval.tokens if "eval.tokens" in overridden else limit
+    )
 
 
 def _other_corpus(source: Source, data: DataConfig) -> UserError:

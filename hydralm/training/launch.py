@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -195,7 +196,9 @@ def _time_alone(trainer: Trainer, setup: Setup, locks: ExitStack, stop: StopRequ
     with trial_steps(trainer, setup.train_samples) as run:
         run(1)
         if setup.config.train.take_turns:
+            began = time.perf_counter()
             locks.enter_context(device_lock(trainer.world.device, stop))
+            setup = replace(setup, waited_seconds=time.perf_counter() - began)
         if (seconds := setup.asked.train.seconds) is None:
             return setup
         steps = steps_that_fit(seconds, run)

@@ -44,6 +44,8 @@ def run_steps(
                 show_validation(step, scores)
                 values |= scores
                 clock.lap("time/validation")
+            if step == steps.start and setup.waited_seconds is not None:
+                values["time/waiting"] = setup.waited_seconds
             log.add(step, values)
 
             stopping, hopeless = world.any(

@@ -49,6 +49,7 @@ class Setup:
     checkpoint: Checkpoint | None  # to resume from
     source: Source | None  # or else to take the first weights from
     record: dict[str, Any]  # for run.json
+    waited_seconds: float | None = None  # for the device lock
 
     @property
     def plan(self) -> Plan:

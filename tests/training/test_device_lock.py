@@ -57,7 +57,7 @@ def test_waiting_changes_no_loss_and_counts_towards_no_step(runs, tmp_path, monk
     once_waiting(monkeypatch, lambda: (hour.append(3600), rival.release()))
     runs.train(tmp_path / "waited", *TAKING_TURNS)
     assert_same_run(tmp_path / "waited", tmp_path / "alone")
-    assert hour
+    assert RunFolder(tmp_path / "waited").read_metrics()[0]["time/waiting"] > 3600
     assert max(column(tmp_path / "waited", "step_time")) < 3600
 
 
