@@ -18,6 +18,7 @@ from hydralm.config.overrides import load_config
 from hydralm.model.regions import compile_model
 from hydralm.model.router import Router
 from hydralm.parallel.layout import plan_layout
+from hydralm.runs.folder import RunFolder
 from hydralm.training import trainer
 from hydralm.training.trainer import Trainer
 from tests.support.models import EVERY_PART
@@ -105,9 +106,11 @@ def assert_matches(run_dir, expected_dir):
     # Most of the optimizer's state is far below that atol, so each tensor is also held to its own norm.
     states = [name for name in expected if name.startswith("optimizer.")]
     assert states
+    # Masters that differ by 1e-7 can round to other MXFP4 codes, and one code moves a gradient by 2e-3.
+    requantises = RunFolder(expected_dir).read_config().model.moe.weights == "mxfp4"
     for name in states:
         assert expected[name].any(), name
-        assert_close(saved[name], expected[name], 1e-3, name)
+        assert_close(saved[name], expected[name], 1e-2 if requantises else 1e-3, name)
 
 
 def rewound(run_dir, copy):
