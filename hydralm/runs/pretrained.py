@@ -32,7 +32,8 @@ class Pretrained(NamedTuple):
 
     def read_weights(self, prefix: str = "") -> dict[str, Tensor]:
         """The tensors whose names in the model start with `prefix`, on the CPU and without it."""
-        prefix, weights = PREFIX + prefix, {}
+        prefix = PREFIX + prefix
+        weights: dict[str, Tensor] = {}
         for path in self.files:
             try:
                 with safe_open(path, "pt") as file:
