@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from hydralm.common.settings import require, require_choice, require_non_negative, require_positive
 from hydralm.config.match import MatchConfig
 from hydralm.config.optim import OptimConfig
+from hydralm.config.parallel import ParallelConfig
 from hydralm.data import DataConfig
 from hydralm.kernels.registry import OPS
 from hydralm.model.config import LETTERS, KernelConfig, ModelConfig
@@ -86,17 +87,6 @@ class CompileConfig:
 
     def check(self) -> None:
         require_choice("compile.mode", self.mode, ("auto", "regional", "full", "none"))
-
-
-@dataclass(frozen=True)
-class ParallelConfig:
-    ep: int = 1  # ranks that split the experts
-    shard: int | str = "all"  # ranks that split each weight: all, node, or a number; 1 replicates
-
-    def check(self) -> None:
-        require_positive("parallel.ep", self.ep)
-        known = self.shard in ("all", "node") if isinstance(self.shard, str) else self.shard > 0
-        require(known, "parallel.shard", self.shard, "must be all, node or a number of ranks")
 
 
 @dataclass(frozen=True)
