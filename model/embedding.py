@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_positive
 from hydralm.kernels.documents import check_doc_ids, document_starts
+from hydralm.kernels.gradients import lookup
 from hydralm.model.linear import Linear
 from hydralm.model.roles import Role
 from hydralm.model.states import clear_at_boundary, tracking_documents
@@ -91,7 +92,7 @@ class NGramEmbedding(nn.Module):
             for symbol in earlier[:order]:
                 code = (code + symbol) * (HASH_BASE + 2 * table) % HASH_MODULUS
             rows.append(code % self.rows + table * self.rows)
-        return self.projection(F.embedding(torch.stack(rows, dim=-1), self.weight).flatten(2).to(dtype))
+        return self.projection(lookup(torch.stack(rows, dim=-1), self.weight, dtype).flatten(2))
 
 
 class Embedding(nn.Module):
@@ -130,7 +131,7 @@ class Embedding(nn.Module):
         if tokens.dim() != 2:
             raise ValueError(f"tokens must be [batch, seq], not {list(tokens.shape)}")
         check_doc_ids(doc_ids, tokens)
-        x = F.embedding(tokens, self.weight)
+        x = lookup(tokens, self.weight, self.weight.dtype)
         if self.config.norm:
             x = F.rms_norm(x.to(torch.promote_types(x.dtype, torch.float32)), x.shape[-1:], eps=1e-10)
         x = x.to(self.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.kernels.gradients import linear
 from hydralm.model.inputs import require_floating
 
 __all__ = ["Linear"]
@@ -29,17 +30,16 @@ class Linear(nn.Linear):
         self.weight.detach().mul_(residual_branches**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        require_floating(self, x)
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, self.weight.to(x.dtype), bias)
+        return self._with_spare_columns(x, 0)
 
     def padded(self, x: Tensor) -> Tensor:
         """The output, with zeros up to a multiple of `ROW_MULTIPLE` columns."""
-        require_floating(self, x)
-        spare = -self.out_features % ROW_MULTIPLE
-        weight = self.weight.to(x.dtype)
-        bias = None if self.bias is None else F.pad(self.bias.to(x.dtype), (0, spare))
-        return F.linear(x, F.pad(weight, (0, 0, 0, spare)) if spare else weight, bias)
+        return self._with_spare_columns(x, -self.out_features % ROW_MULTIPLE)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
         return self.padded(x).split([*widths, -self.out_features % ROW_MULTIPLE], dim=-1)[:-1]
+
+    def _with_spare_columns(self, x: Tensor, spare: int) -> Tensor:
+        require_floating(self, x)
+        bias = None if self.bias is None else F.pad(self.bias.to(x.dtype), (0, spare))
+        return linear(x, self.weight, bias, spare)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.kernels.gradients import lookup
 from hydralm.model.megatron import MambaLayer, PackedSeqParams, mamba_layer
 from hydralm.model.mixer import Mixer
 from hydralm.model.roles import Role
@@ -81,7 +81,7 @@ class Mix(nn.Module):
         if inference_context is not None:
             options["state"] = inference_context
         if self.token_embedding is not None:
-            options["token_embedding"] = F.embedding(context.tokens, self.token_embedding).to(x.dtype)
+            options["token_embedding"] = lookup(context.tokens, self.token_embedding, x.dtype)
         casts = self.module.autocast and x.dtype == torch.bfloat16 and not x.is_meta
         # Autocast's cache of cast weights would outlive the capture of a CUDA graph.
         with torch.autocast(x.device.type, x.dtype, cache_enabled=False) if casts else nullcontext():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hydralm.common.cuda_graphs import CUDAGraphRunner, Values
 from hydralm.data import IGNORE_INDEX
+from hydralm.kernels.gradients import accumulate_in_place
 from hydralm.model.mixer import Mixer
 from hydralm.model.stack import HydraLM
 from hydralm.parallel.sharding import micro_batch_of
@@ -21,6 +22,8 @@ class GradientAccumulator:
         self.model = model
         self._world = world
         self._graphs = graphs
+        if not world.distributed:
+            accumulate_in_place(model.parameters())
         blanks = {mixer: stats for mixer in model.mixers if (stats := mixer.new_stats()) is not None}
         sizes = [field.numel() for stats in blanks.values() for field in stats]
         # Views of one tensor, so that one all-reduce sums them all.

@@ -28,6 +28,7 @@ from hydralm.common.locks import Lock, file_lock
 from hydralm.common.torch_internals import compiler_cache_folder
 from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
+from hydralm.kernels.gradients import accumulate_in_place
 from hydralm.model.config import KernelConfig, ModelConfig
 from hydralm.model.regions import compile_model, kernel_source_digest
 from hydralm.model.registry import load_plugins
@@ -186,6 +187,7 @@ def run(job: Job, device: torch.device) -> None:
     load_plugins(job.plugins)
     model = meta_model(job.model, job.kernels, device)
     model.initialise(device, seed=0)
+    accumulate_in_place(model.parameters())
     compile_model(model, job.mode)
     tokens = torch.zeros(job.shape, dtype=torch.int64, device=device)
     with compiling_in_threads():

@@ -91,14 +91,13 @@ def region_times(model: HydraLM, part: MicroBatch) -> dict[str, Counter[str]]:
         first = members[0]
         with profile(acc_events=True) as trace:
             if first is model.embedding:
-                torch.autograd.grad(
-                    first(part.tokens, part.doc_ids, None).streams, [*first.parameters()], upstream
-                )
+                output = first(part.tokens, part.doc_ids, None).streams
             elif first is model.head:
-                torch.autograd.grad(first(streams, part.targets, table), [streams, *first.parameters()])
+                output = first(streams, part.targets, table)
             else:
                 output = run_sublayer(first, streams, context).streams
-                torch.autograd.grad(output, [streams, *first.parameters()], upstream)
+            d_output = None if first is model.head else upstream
+            torch.autograd.grad(output, [streams, *first.parameters()], d_output, allow_unused=True)
         for op, microseconds in op_times(trace.events(), model.device).items():
             times[name][op] = microseconds * len(members)
     return times

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from hydralm.kernels.backend import Choice, choose
+from hydralm.kernels.gradients import main_grad_of, weight_gradient
 from hydralm.kernels.hardware import on_operands_gpu
 from hydralm.kernels.mlp.reference import relu2_mlp_reference
 
@@ -40,14 +41,17 @@ def relu2_mlp(x: Tensor, up: Tensor, down: Tensor, backend: str = "auto") -> Ten
     choice = select_backend(backend, x.device, x.dtype, width, hidden, "relu2")
     if choice.backend == "torch" or (backend == "auto" and x.numel() < FEWEST_TOKENS * width):
         return relu2_mlp_reference(x, up, down)
-    return _Fused.apply(x.reshape(-1, width), up, down).view(x.shape)
+    return _Fused.apply(x.reshape(-1, width), up, down, main_grad_of(up), main_grad_of(down)).view(x.shape)
 
 
 class _Fused(torch.autograd.Function):
     """Of the hidden layer it keeps only h = relu(z)², since the slope 2·relu(z) is 2√h."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor, down: Tensor, up_total: Tensor | None, down_total: Tensor | None
+    ) -> Tensor:
+        ctx.up_total, ctx.down_total = up_total, down_total
         up, down = up.to(x.dtype), down.to(x.dtype)
         h = _activate(x, up)
         ctx.save_for_backward(x, up, down, h)
@@ -56,13 +60,15 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, up, down, h = ctx.saved_tensors
-        needs_x, needs_up, needs_down = ctx.needs_input_grad
+        needs_x, needs_up, needs_down = ctx.needs_input_grad[:3]
         d_y = d_y.to(x.dtype).contiguous()  # autocast may have given y another dtype
         d_z = _activate_backward(d_y, down, h)
         return (
             d_z @ up if needs_x else None,
-            _weight_gradient(d_z, x) if needs_up else None,
-            _weight_gradient(d_y, h) if needs_down else None,
+            weight_gradient(d_z, x, ctx.up_total) if needs_up else None,
+            weight_gradient(d_y, h, ctx.down_total) if needs_down else None,
+            None,
+            None,
         )
 
 
@@ -96,23 +102,6 @@ def _empty_d_z(d_y: Tensor, down: Tensor, h: Tensor) -> Tensor:
     return h.new_empty(h.shape)
 
 
-@torch.library.custom_op("hydralm::mlp_weight_gradient", mutates_args=())
-def _weight_gradient(d_output: Tensor, x: Tensor) -> Tensor:
-    """In fp32, without rounding to bf16 on the way."""
-    widen: dict[str, Any] = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
-    return torch.mm(d_output.T, x, out=_empty_weight_gradient(d_output, x), **widen)
-
-
-@_weight_gradient.register_fake
-def _empty_weight_gradient(d_output: Tensor, x: Tensor) -> Tensor:
-    return x.new_empty(d_output.shape[1], x.shape[1], dtype=torch.float32)
-
-
 @register_flop_formula([torch.ops.hydralm.relu2_linear, torch.ops.hydralm.relu2_linear_backward])
 def _product_flops(left: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * left[0] * weight[0] * weight[1]
-
-
-@register_flop_formula(torch.ops.hydralm.mlp_weight_gradient)
-def _gradient_flops(d_output: torch.Size, x: torch.Size, **_: Any) -> int:
-    return 2 * d_output[0] * d_output[1] * x[1]

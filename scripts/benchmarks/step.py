@@ -35,8 +35,6 @@ def step(*overrides: str) -> Workload:
     model = build(config.kernels)
     compile_model(model, config.compile.mode)
     checkpoint_activations(model, config.train.recompute)
-    for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter)
     tokens, targets = torch.randint(config.model.vocab_size, (2, plan.batch_size, plan.seq_len))
     batch = Batch(tokens, targets, torch.zeros_like(tokens, dtype=torch.int32), 0)
     parts = micro_batches(batch, plan.micro_batch_size, DEVICE)
