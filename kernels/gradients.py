@@ -1,7 +1,7 @@
 """Adding a weight's gradient to its total inside the kernel that computes it.
 
 Autograd would write each micro-batch's gradient to memory, and then read it again to add it to `.grad`. A
-parameter that has a `main_grad`, which is Megatron's name for such a total, lets a backward formula add to
+parameter that has a main gradient, which is Megatron's name for such a total, lets a backward formula add to
 that and return no gradient. Hooks on the parameter then see nothing, so this is not for FSDP or DDP.
 """
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 ALIGNMENT = 8  # cuBLAS is slow unless the sides of a product are multiples of this
+_ATTRIBUTE = "hydralm_main_grad"  # Megatron's DDP sets `main_grad`, and still needs the gradients returned
 
 
 def accumulate_in_place(parameters: Iterable[Tensor]) -> None:
@@ -23,11 +24,11 @@ def accumulate_in_place(parameters: Iterable[Tensor]) -> None:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             # `.data` has a version counter of its own, where the views of one buffer share theirs.
-            parameter.main_grad = parameter.grad.data  # type: ignore[attr-defined]
+            setattr(parameter, _ATTRIBUTE, parameter.grad.data)
 
 
 def main_grad_of(weight: Tensor) -> Tensor | None:
-    return getattr(weight, "main_grad", None)
+    return getattr(weight, _ATTRIBUTE, None)
 
 
 def weight_gradient(d_output: Tensor, x: Tensor, main_grad: Tensor | None) -> Tensor | None:

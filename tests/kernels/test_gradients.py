@@ -81,3 +81,11 @@ def test_a_model_gets_the_same_gradients(device, mode, backend):
         gradients.append({name: parameter.grad for name, parameter in model.named_parameters()})
     for name, expected in gradients[0].items():
         assert_close(gradients[1][name], expected, 3e-2 if device.type == "cuda" else 1e-5, name)
+
+
+def test_megatrons_own_main_grad_is_left_to_megatron():
+    weight = torch.ones(8, 8, requires_grad=True)
+    weight.main_grad = torch.zeros(8, 8)
+    linear(torch.ones(1, 8), weight, None, 0).sum().backward()
+    assert weight.grad.all()
+    assert not weight.main_grad.any()
