@@ -4,15 +4,18 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from hydralm.kernels.documents import ids_from_cu_seqlens
 
-with warnings.catch_warnings():
+# Before 0.21, importing Megatron reads `torch.jit.script`, which PyTorch 2.16 lacks. It never calls it.
+with warnings.catch_warnings(), patch("torch.jit.script", getattr(torch.jit, "script", None), create=True):
     # It reports that Transformer Engine and Apex are missing. We use neither.
     warnings.simplefilter("ignore")
+    from megatron.core import parallel_state
     from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -22,7 +25,15 @@ with warnings.catch_warnings():
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
     from megatron.core.transformer.transformer_config import TransformerConfig
 
-__all__ = ["MambaLayer", "MixerAdapter", "ModuleSpec", "PackedSeqParams", "layer_spec", "mamba_layer"]
+__all__ = [
+    "MambaLayer",
+    "MixerAdapter",
+    "ModuleSpec",
+    "PackedSeqParams",
+    "layer_spec",
+    "mamba_layer",
+    "parallel_state",
+]
 
 
 class MixerAdapter(nn.Module):
@@ -66,7 +77,7 @@ def layer_spec(build: Callable[[int], nn.Module]) -> ModuleSpec:
 
 
 def mamba_layer(
-    norm: nn.Module, mixer: nn.Module, write: Callable[..., Any], width: int, dtype: torch.dtype, index: int
+    norm: nn.Module, mixer: nn.Module, write: Callable[..., Any], width: int, dtype: torch.dtype
 ) -> MambaLayer:
     """A stock layer that runs `write(mixer(norm(x), ...), x, dropout)` on x [seq, batch, hidden]."""
     config = TransformerConfig(
@@ -79,7 +90,8 @@ def mamba_layer(
     )
     # Megatron would build the modules from specs. They exist already, so they replace its placeholders.
     slots = MambaLayerSubmodules(norm=IdentityOp, mixer=IdentityOp, mamba_bda=lambda training, fused: write)
-    layer = MambaLayer(config, slots, layer_number=index + 1, pg_collection=ProcessGroupCollection())
+    # All keep the same `layer_number`: later releases read it in `forward`, so each would get its own graph.
+    layer = MambaLayer(config, slots, pg_collection=ProcessGroupCollection())
     layer.norm, layer.mixer = norm, mixer
     # By default the write runs with gradients on, even under `no_grad`.
     layer.bias_dropout_add_exec_handler = nullcontext

@@ -71,7 +71,7 @@ class HydraLM(nn.Module):
             config.width, config.streams, norm, backend=self.kernels.mhc, index=index
         )
         mix = Mix(mixer, config.vocab_size, embedding_skip=config.pattern[index] in config.embedding.skip)
-        return build_sublayer(connection, mix, self.dtype, index)
+        return build_sublayer(connection, mix, self.dtype)
 
     def forward(
         self, tokens: Tensor, doc_ids: Tensor | None = None, state: Sequence[Any] | None = None

@@ -99,8 +99,8 @@ def write(branch: Branch, residual: Tensor, dropout: float) -> SublayerOutput:
     return SublayerOutput(streams, branch.stats, branch.x.detach(), maps)
 
 
-def build_sublayer(connection: HyperConnection, mix: Mix, dtype: torch.dtype, index: int) -> MambaLayer:
-    return mamba_layer(Read(connection), mix, write, connection.width, dtype, index)
+def build_sublayer(connection: HyperConnection, mix: Mix, dtype: torch.dtype) -> MambaLayer:
+    return mamba_layer(Read(connection), mix, write, connection.width, dtype)
 
 
 def run_sublayer(layer: MambaLayer, streams: Tensor, context: Context, state: Any = None) -> SublayerOutput:

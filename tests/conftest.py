@@ -14,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("tests.support")
+import hydralm.model.megatron  # noqa: E402, F401  (tests import Megatron too, which may need its help)
 from tests.support.vectors import parametrize_vector_test  # noqa: E402
 
 settings.register_profile(

@@ -1,6 +1,9 @@
 """Our mixers in Megatron's own stack."""
 
 import copy
+import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,11 +14,19 @@ from megatron.core.enums import ModelType
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.ssm.mamba_block import MambaStack, MambaStackSubmodules
 from megatron.core.transformer import TransformerConfig
 
 from hydralm.specs import layer_spec
 from tests.support.docs import python_examples
 from tests.support.numerics import DEVICE, assert_close
+
+
+def stack_of(config, spec, groups):
+    wants_types = "layer_type_list" in inspect.signature(MambaStack).parameters
+    options = {"layer_type_list": ["M"] * config.num_layers} if wants_types else {}
+    submodules = MambaStackSubmodules(mamba_layer=spec)
+    return MambaStack(config, submodules, post_layer_norm=False, pg_collection=groups, **options)
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +40,8 @@ def example():
         parallel_state.initialize_model_parallel()
         (source,) = python_examples("scaling.md")
         exec(source, names := {})
+        names["stack"] = stack_of(names["config"], names["mamba3"], names["groups"])
+        names["stack"].layers = names["layers"]
         yield names
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
@@ -41,6 +54,13 @@ def test_the_documented_stack_honours_packed_sequences(example):
     assert not torch.allclose(example["output"], stack(hidden, attention_mask=None), atol=1e-4)
     example["output"].square().sum().backward()
     assert all(parameter.grad.any() for parameter in stack.parameters())
+
+
+@pytest.mark.parametrize("name", ["mamba3", "m2rnn"])
+def test_megatrons_stack_builds_a_spec_and_passes_on_the_packing(example, name):
+    stack, hidden = stack_of(example["config"], example[name], example["groups"]), example["hidden"]
+    alone = torch.cat([stack(part, attention_mask=None) for part in hidden.split([20, 12])])
+    assert_close(stack(hidden, attention_mask=None, packed_seq_params=example["packing"]), alone, 1e-5)
 
 
 def test_any_batch_first_module_fits_with_megatrons_residual():
@@ -83,3 +103,9 @@ def test_megatrons_ddp_and_schedule_give_the_plain_gradients(example):
     wrapped.finish_grad_sync()
     for (name, parameter), grad in zip(model.named_parameters(), expected, strict=True):
         assert_close(parameter.main_grad, grad, 1e-3, name)
+
+
+def test_megatron_imports_without_torchscript():
+    program = "import torch; vars(torch.jit).pop('script', None); import hydralm.specs"
+    program += "; print(hasattr(torch.jit, 'script'))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -1,6 +1,7 @@
 """The Python examples of the released manual run as they were printed."""
 
 import shutil
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ def test_a_kernels_example_runs(page, result):
     assert run_example(page)[result].isfinite().all()
 
 
+@pytest.mark.skipif(version("megatron-core") != "0.16.1", reason="it calls that release's MambaStack")
 def test_the_megatron_example_runs(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
