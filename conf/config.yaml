@@ -1,16 +1,19 @@
 # Every key and its default is in hydralm/config/schema.py; the groups below override them.
 defaults:
   - schema
+  - _self_
   - model: hydra_small
   - kernels: auto
   - compile: auto
   - data: auto
   - optim: muon
   - logger: wandb
-  - _self_
   - optional experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
+
+data: {validation_documents: 32}
+eval: {sampling: spread}
 
 # The trainer makes its own run folder, so Hydra writes nothing for a single run.
 hydra:

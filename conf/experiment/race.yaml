@@ -6,7 +6,9 @@ defaults:
   - _self_
 match: {by: time}
 train: {seq_len: 1024, seconds: 25, take_turns: true}
-eval: {tokens: 1_048_576}
+# The published scores are on exactly these documents.
+data: {validation_documents: 0}
+eval: {tokens: 1_048_576, sampling: whole}
 checkpoint: {every: 0}
 logger: {health_every: 0}
 hydra:

@@ -1,9 +1,10 @@
-"""Score a run or an export on benchmarks, on all of a corpus or, by default, on the run's validation text."""
+"""Score a trained model on benchmarks, on all of a corpus or, by default, on the run's validation text."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from hydralm.common.console import console
 from hydralm.common.files import to_json
 from hydralm.config.defaults import pick_device
 from hydralm.evaluation.options import add_benchmark_options, run_benchmarks, wants_benchmarks
@@ -28,17 +29,23 @@ def main(arguments: Sequence[str]) -> None:
 
     # Megatron takes seconds to import: mistakes come first.
     from hydralm.inference.loading import build_model
-    from hydralm.inference.scoring import loss_by_position, score
+    from hydralm.inference.scoring import loss_by_position, score_sets
 
     with explaining_out_of_memory():
         model = build_model(source.config, source.read_weights(), device, config.kernels)
         if benchmarks:
+            console.print(f"Scoring {source.name}.")
             sys.stdout.write(run_benchmarks(options, source, model))
             return
-        samples = held_out_text(source, config, options.overrides)
-        results = score(model, samples)._asdict() | {"seq_len": source.seq_len}
+        sets = held_out_text(source, config, options.overrides)
+        scores, parts = score_sets(model, sets)
+        results = scores._asdict() | {"documents": sets.held_out.documents}
+        results |= {"step": source.step, "seq_len": source.seq_len}
+        results["sets"] = {
+            name: part._asdict() | {"documents": sets.parts[name].documents} for name, part in parts.items()
+        }
         results["by_position"] = [
-            span._asdict() for span in loss_by_position(model, samples, source.tokenizer.eod)
+            span._asdict() for span in loss_by_position(model, sets.held_out, source.tokenizer.eod)
         ]
     sys.stdout.write(to_json(results, indent=2) if options.json else _describe(results))
 
@@ -46,11 +53,14 @@ def main(arguments: Sequence[str]) -> None:
 def _describe(results: dict[str, Any]) -> str:
     bits = results["bits_per_byte"]
     lines = [
+        *([] if results["step"] is None else [f"step           {results['step']:,}"]),
         f"tokens         {results['tokens']:,}",
+        f"documents      {results['documents']:,}",
         f"loss           {results['loss']:.4f} nats",
         f"perplexity     {results['perplexity']:,.2f}",
         f"bits per byte  {'unknown with this tokenizer' if bits is None else format(bits, '.4f')}",
         "",
+        *_describe_sets(results["sets"]),
         f"{'position':<15}{'tokens':>11}{'loss':>9}",
     ]
     for span in results["by_position"]:
@@ -63,3 +73,16 @@ def _describe(results: dict[str, Any]) -> str:
             )
         lines.append(f"{positions:<15}{span['tokens']:>11,}{loss}")
     return "\n".join(lines) + "\n"
+
+
+def _describe_sets(sets: dict[str, dict[str, Any]]) -> list[str]:
+    if not sets:
+        return []
+    width = max(15, *map(len, sets))
+    lines = [f"{'set':<{width}}{'tokens':>11}{'documents':>11}{'loss':>9}{'bits per byte':>15}"]
+    for name, each in sets.items():
+        bits = "-" if each["bits_per_byte"] is None else format(each["bits_per_byte"], ".4f")
+        lines.append(
+            f"{name:<{width}}{each['tokens']:>11,}{each['documents']:>11,}{each['loss']:9.4f}{bits:>15}"
+        )
+    return [*lines, ""]

@@ -55,7 +55,7 @@ def main(arguments: Sequence[str]) -> None:
     with explaining_out_of_memory():
         weights = source.read_weights()
         if options.quantise:
-            samples = held_out_text(source, config, options.overrides)
+            samples = held_out_text(source, config, options.overrides).held_out
             before, after = (
                 score(build_model(model, weights, device, config.kernels), samples)
                 for model in (source.config, stored)
@@ -70,9 +70,9 @@ def main(arguments: Sequence[str]) -> None:
 
         write_pretrained(out, source, stored, weights)
     else:
-        write_export(out, stored, source.tokenizer, source.seq_len, weights)
+        write_export(out, stored, source.tokenizer, source.seq_len, weights, source.step)
     megabytes = (out / WEIGHTS_FILE).stat().st_size / 1e6
-    print(printable(f"Exported {source.path} to {out}: {megabytes:,.1f} MB of weights."))
+    print(printable(f"Exported {source.name} to {out}: {megabytes:,.1f} MB of weights."))
 
 
 def _quantised(source: Source) -> ModelConfig:

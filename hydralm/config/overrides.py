@@ -26,8 +26,8 @@ from hydralm.model.config import KernelConfig
 from hydralm.model.registry import load_plugins
 
 CONFIG_PACKAGE = "hydralm.conf"
-# Under these, the keys are the user's letters and the plugins' ops, which are checked once those are known.
-OPEN_SECTIONS = ("model.mixers", "kernels.")
+# Under these, the keys are the user's letters and sets and the plugins' ops, which are checked later.
+OPEN_SECTIONS = ("model.mixers", "kernels.", "data.validation.")
 
 ConfigStore.instance().store("schema", dataclasses.asdict(RunConfig()))
 register_resolvers()
@@ -63,7 +63,7 @@ def check_overrides(arguments: Iterable[str], *, sweeping: bool = False, own_pre
     """Refuse unknown keys and presets before Hydra does: its advice would be to add `+`."""
     presets = _presets()
     settings = flatten(RunConfig())
-    sections = {key.rsplit(".", depth)[0] for key in settings for depth in (1, 2, 3)}
+    sections = {key.rsplit(".", depth)[0] for key in settings for depth in (1, 2, 3)} | {"data.validation"}
     for override in parse_overrides(arguments):
         key = override.key_or_group
         if key.split(".")[0].split("/")[0] == "hydra":
@@ -83,6 +83,8 @@ def check_overrides(arguments: Iterable[str], *, sweeping: bool = False, own_pre
                     f"{key}={unknown[0]} is not a preset. Use one of: {', '.join(presets[key])}."
                 )
         elif key not in settings and key not in sections and not _is_open(override):
+            if key.startswith("data.validation."):
+                raise SettingError(f"{key} adds a validation set, so it needs a plus: +{override.input_line}")
             raise _unknown_key(key)
 
 
@@ -131,6 +133,9 @@ def to_run_config(settings: Mapping[str, Any]) -> RunConfig:
         built_in = {op: backend for op, backend in kernels.items() if op in vars(KernelConfig())}
         plugins = kernels.get("plugins", {}) | {op: kernels[op] for op in kernels.keys() - built_in.keys()}
         settings = {**settings, "kernels": built_in | {"plugins": plugins}}
+    if isinstance(data := settings.get("data"), dict) and isinstance(sets := data.get("validation"), dict):
+        sets = {name: each if isinstance(each, dict) else {"path": each} for name, each in sets.items()}
+        settings = {**settings, "data": data | {"validation": sets}}
     try:
         return parse_settings(RunConfig, settings)
     except UnknownSetting as error:
@@ -169,6 +174,9 @@ def from_hydra(settings: DictConfig, arguments: Sequence[str]) -> RunConfig:
             config.model.depth,
             fix,
         )
+    # A fraction on the command line is meant as it is.
+    if "data.validation_fraction" in overridden and "data.validation_documents" not in overridden:
+        config = with_changes(config, {"data.validation_documents": 0})
     # A length on the command line replaces one in another unit from a config file.
     if any(f"train.{unit}" in overridden for unit in config.train.lengths):
         return with_changes(

@@ -14,6 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from hydralm.config.schema import RunConfig
+from hydralm.data import SourceConfig
 
 QUOTED = "|".join(rf"{quote}(?:\\.|[^{quote}\\])*{quote}" for quote in "'\"")
 # One of the values between commas. A comma inside quotes or brackets, or after a backslash, divides none.
@@ -30,6 +31,8 @@ def quoted(argument: str) -> str:
     hint = functools.reduce(_member, key.lstrip("+").split("."), RunConfig)
     if not value or hint is None:
         return argument
+    if hint is SourceConfig and not value.startswith("{"):  # a validation set, given by its path alone
+        hint = str
     if hint is not str:
         return f"{key}={ENTRY.sub(functools.partial(_quoted_entry, hint), value)}"
     # Hydra's choice() drops the quotes of its values, and a plain list keeps them.

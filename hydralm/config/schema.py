@@ -30,6 +30,8 @@ LIMITS = {
     "model.depth": 2**10,
     "model.vocab_size": 2**21,
 }
+# These name code to run, so they never come from a stored file.
+RUNS_CODE = ("plugins", "eval.tasks", "eval.include_path")
 MAX_TOKENS_PER_STEP = 2**28
 MAX_SUBLAYERS = 2**11
 MAX_EXPERTS = 2**12
@@ -94,20 +96,37 @@ class EvalConfig:
     every: int | None = None  # steps; 0 for only at the end
     tokens: int | None = None  # the most held-out tokens to score
     sample: bool = True  # end the run with a few generated words
+    sampling: str = "whole"  # documents as they fit `tokens`; or spread, for rows from all over them
+    tasks: list[str] = field(default_factory=list)  # of lm-evaluation-harness
+    tasks_every: int | None = None  # steps; 0 for only at the end, and None to follow `every`
+    include_path: str | None = None  # a folder of the user's own tasks
+    limit: int | None = None  # items of each task
+    num_fewshot: int | None = None
+    max_length: int | None = None  # tokens that a task reads at once; None is train.seq_len
 
     def check(self) -> None:
-        require_non_negative("eval.every", self.every or 0)
-        _require_positive_if_set("eval", self, "tokens")
+        for name in ("every", "tasks_every", "num_fewshot"):
+            require_non_negative(f"eval.{name}", getattr(self, name) or 0)
+        _require_positive_if_set("eval", self, "tokens", "limit", "max_length")
+        require_choice("eval.sampling", self.sampling, ("whole", "spread"))
+        for name in ("tasks_every", "include_path", "limit", "num_fewshot", "max_length"):
+            value = getattr(self, name)
+            require(
+                value is None or bool(self.tasks), f"eval.{name}", value, "has no effect without eval.tasks"
+            )
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
     every: int | None = None  # steps; 0 for only at the end
     keep: int = 3
+    keep_every: int = 0  # steps between checkpoints that are never pruned; 0 for none
+    before_decay: bool = True  # also keep the last step at a WSD schedule's peak
 
     def check(self) -> None:
         require_non_negative("checkpoint.every", self.every or 0)
         require_positive("checkpoint.keep", self.keep)
+        require_non_negative("checkpoint.keep_every", self.keep_every)
 
 
 @dataclass(frozen=True)
@@ -143,6 +162,9 @@ class RunConfig:
     init_from: str | None = None  # a run or an export, for its weights, architecture and tokenizer
     profile: bool = False
     plugins: list[str] = field(default_factory=list)  # modules to import, for the mixers that they register
+    branch_from: str | None = (
+        None  # a run or a checkpoint, to go on from with its optimizer and data position
+    )
 
     def get(self, key: str) -> Any:
         """The value at a dotted key."""
@@ -166,6 +188,9 @@ class RunConfig:
             require_choice("train.recompute", region, dict.fromkeys(regions))
         for op, backend in self.kernels.plugins.items():
             require(op in OPS, f"kernels.{op}", backend, f"names no op. The ops are: {', '.join(OPS)}")
+        for name, named_set in self.data.validation.items():
+            fix = "cannot be scored by a model of a synthetic task"
+            require(self.task.name is None, f"data.validation.{name}", named_set.path, fix)
         if self.match.by == "time":
             fix = "needs the time that each arm gets: set train.seconds"
             require(self.train.seconds is not None, "match.by", "time", fix)

@@ -2,10 +2,17 @@
 
 import io
 import os
+import re
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
-from hydralm.common.settings import SettingError, require, require_choice, require_positive
+from hydralm.common.settings import (
+    SettingError,
+    require,
+    require_choice,
+    require_non_negative,
+    require_positive,
+)
 
 FORMATS = ("text", "code", "json", "jsonl", "csv", "tsv", "parquet")
 TOKEN_TYPES = ("uint16", "uint32")
@@ -63,10 +70,21 @@ class DataConfig(SourceConfig):
     eod_token: str | None = None  # the named tokenizer's end-of-document token; None looks it up
     validation_fraction: float = 0.02
     cache_dir: str | None = None  # None is hydralm/ in the user's cache folder
+    validation_documents: int = 0  # raises a source's fraction until it holds out about this many
+    validation: dict[str, SourceConfig] = field(default_factory=dict)  # named sets, scored in full
 
     def check(self) -> None:
         fraction = self.validation_fraction
         require(0 < fraction <= 1, "data.validation_fraction", fraction, "must be above 0 and at most 1")
+        require_non_negative("data.validation_documents", self.validation_documents)
+        for name, named_set in self.validation_sets().items():
+            key = f"data.validation.{name}"
+            fix = "needs a name of letters, digits, - and _"
+            require(bool(re.fullmatch(r"[\w-]+", name)), key, named_set.path, fix)
+            require(
+                named_set.weight is None, f"{key}.weight", named_set.weight, "applies only inside data.blend"
+            )
+            _check_source(key, named_set)
         if self.tokenizer is None:
             require(self.eod_token is None, "data.eod_token", self.eod_token, "needs data.tokenizer")
         if self.blend:
@@ -85,6 +103,17 @@ class DataConfig(SourceConfig):
             f"data.blend.{index}": replace(source, kind=source.kind or default_kind)
             for index, source in enumerate(self.blend)
         }
+
+    def source_names(self) -> list[str]:
+        """For the metrics of a blend: each source's file name or kind, with its place if two share it."""
+        names = [Path(s.path or str(s.kind)).name.partition(".")[0] for s in self.sources().values()]
+        names = [re.sub(r"[^\w-]", "", name) for name in names]
+        return [
+            name if name and names.count(name) == 1 else f"{name}{place}" for place, name in enumerate(names)
+        ]
+
+    def validation_sets(self) -> dict[str, SourceConfig]:
+        return {name: replace(each, kind=each.kind or "files") for name, each in self.validation.items()}
 
     def cache_folder(self) -> Path:
         if self.cache_dir is not None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hydralm.common.errors import UserError
 from hydralm.data.cache import digest
+from hydralm.data.order import Position, advanced
 from hydralm.data.readers.reading import describe_skipped
 from hydralm.data.samples import TrainSamples, ValidationSamples
 from hydralm.data.store import TokenStore
@@ -38,6 +39,13 @@ class Corpus:
         return digest(self.tokenizer.fingerprint, sources)
 
     @property
+    def shares(self) -> dict[str, Fraction]:
+        """Each source's, under a key that follows its tokens and not its path or its place in the blend."""
+        contents = [digest([shard.content for shard in store.shards]) for store in self._stores]
+        keys = [f"{content}-{contents[:place].count(content)}" for place, content in enumerate(contents)]
+        return dict(zip(keys, self._shares, strict=True))
+
+    @property
     def train_tokens(self) -> int:
         return sum(store.train_tokens for store in self._stores)
 
@@ -64,14 +72,23 @@ class Corpus:
         seen = np.extract(frequencies > 0, frequencies)
         return float(-(seen * np.log(seen)).sum())
 
-    def epochs(self, tokens: int) -> float:
+    def tokens_read(self, position: Position) -> list[int]:
+        """Of each source."""
+        return [sum(stage.tokens for stage in position.get(key, ())) for key in self.shares]
+
+    def epochs(self, tokens: int, after: Position | None = None) -> float:
         """How many times a run of `tokens` goes through its most repeated source."""
         return max(
-            float(tokens * share / store.train_tokens) if store.train_tokens else math.inf
-            for store, share in zip(self._stores, self._shares, strict=True)
+            float((read + tokens * share) / store.train_tokens) if store.train_tokens else math.inf
+            for store, share, read in zip(
+                self._stores, self._shares, self.tokens_read(after or {}), strict=True
+            )
         )
 
-    def train_samples(self, seq_len: int, seed: int) -> TrainSamples:
+    def train_samples(
+        self, seq_len: int, seed: int, *, after: Position | None = None, first_row: int = 0
+    ) -> TrainSamples:
+        """A branch goes on `after` what its trunk has read, and numbers its rows from `first_row`."""
         for store in self._stores:
             if store.validation_fraction == 1:
                 raise UserError("data.validation_fraction=1 leaves nothing to train on. Lower it.")
@@ -82,9 +99,13 @@ class Corpus:
                     f"sequence takes {seq_len:,}. Add at least {missing:,} tokens (about "
                     f"{missing * _TYPICAL_BYTES_PER_TOKEN:,} bytes of text), or lower train.seq_len."
                 )
-        return TrainSamples(self._stores, self._shares, self.tokenizer, seq_len, seed)
+        position = advanced(after or {}, self.shares, range(0), seq_len, seed)
+        read = [position[key] for key in self.shares]
+        return TrainSamples(self._stores, self._shares, self.tokenizer, seq_len, seed, read, first_row)
 
-    def validation_samples(self, seq_len: int, max_tokens: int | None = None) -> ValidationSamples:
+    def validation_samples(
+        self, seq_len: int, max_tokens: int | None = None, *, spread: bool = False
+    ) -> ValidationSamples:
         """At most `max_tokens` held-out tokens, divided between the sources by their shares."""
         for store in self._stores:
             if not store.validation_tokens:
@@ -94,4 +115,4 @@ class Corpus:
                     f"{seq_len * _TYPICAL_BYTES_PER_TOKEN:,} bytes of text) left to train on. "
                     "data.text_unit=passage, paragraph or line divides plain text into more documents."
                 )
-        return ValidationSamples(self._stores, self._shares, self.tokenizer, seq_len, max_tokens)
+        return ValidationSamples(self._stores, self._shares, self.tokenizer, seq_len, max_tokens, spread)

@@ -1,18 +1,21 @@
-"""Packing documents into rows, and the order in which training sees them.
+"""Packing documents into rows, for training and for validation.
 
 A document t1 … tn eod gives the inputs eod t1 … tn and the targets t1 … tn eod. So every token
 is scored once, the first from the `eod` that opens its document, and no target is in another document.
 """
 
-from collections.abc import Sequence
+import copy
+import math
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from hydralm.data.order import RowOrder, Stage, rows_by_source
 from hydralm.data.store import TokenStore
+from hydralm.data.stream import TokenStream
 from hydralm.data.text_bytes import added_spaces
 from hydralm.data.tokenizer import Tokenizer
 
@@ -26,46 +29,35 @@ class Batch(NamedTuple):
     target_bytes: int  # the UTF-8 bytes that the scored targets stand for; 0 if unknown
 
 
-class _Run:
-    """Some documents of a store, end to end, up to `limit` tokens."""
-
-    def __init__(self, store: TokenStore, documents: np.ndarray, limit: int | None = None) -> None:
-        self.store = store
-        self.documents = documents
-        self.starts = np.append(0, np.cumsum(store.lengths[documents]))
-        self.length = min(int(self.starts[-1]), limit) if limit else int(self.starts[-1])
-
-    def copy(self, start: int, tokens: np.ndarray, targets: np.ndarray) -> None:
-        """Fill a row from position `start`, as far as the run goes. `tokens` comes filled with eod."""
-        count = min(len(targets), self.length - start)
-        position = int(self.starts.searchsorted(start, "right")) - 1
-        offset, filled = start - int(self.starts[position]), 0
-        while filled < count:
-            document = self.store.document(self.documents[position])
-            piece = document[offset : offset + count - filled]
-            targets[filled : filled + len(piece)] = piece
-            tokens[filled + 1 : filled + len(piece)] = piece[:-1]
-            if offset:
-                tokens[filled] = document[offset - 1]
-            position, offset, filled = position + 1, 0, filled + len(piece)
+class _Row(NamedTuple):
+    stream: TokenStream
+    start: int
+    length: int  # the rest of the row is padding
+    spaces: int | None  # of the bytes that it spells, those that are not in the text; None if unknown
 
 
-def _pack(rows: Sequence[tuple[_Run, int]], seq_len: int, tokenizer: Tokenizer, spaces: int | None) -> Batch:
-    """`spaces` of the bytes that the targets spell are not in the text. None leaves the bytes unknown."""
+def _pack(rows: Sequence[_Row], seq_len: int, tokenizer: Tokenizer) -> Batch:
     tokens = np.full((len(rows), seq_len), tokenizer.eod, np.int64)
     targets = np.full_like(tokens, IGNORE_INDEX)
-    for row, (run, start) in enumerate(rows):
-        run.copy(start, tokens[row], targets[row])
-    scored = targets != IGNORE_INDEX
-    doc_ids = np.zeros(tokens.shape, np.int32)
-    # Padding is one more document, however long it is.
-    np.cumsum((tokens[:, 1:] == tokenizer.eod) & scored[:, :-1], axis=1, out=doc_ids[:, 1:])
-    target_bytes = 0 if spaces is None else int(tokenizer.token_bytes[targets[scored]].sum()) - spaces
+    opens = np.zeros(tokens.shape, bool)
+    for index, (stream, start, length, _) in enumerate(rows):
+        stream.copy(start, tokens[index], targets[index, :length], opens[index])
+        # Token files may have an eod inside a document. Padding is one more document, however long it is.
+        opens[index, : length + 1] |= tokens[index, : length + 1] == tokenizer.eod
+    opens[:, 0] = False
+    doc_ids = np.cumsum(opens, axis=1, dtype=np.int32)
+    target_bytes = 0
+    if all(row.spaces is not None for row in rows):
+        spelled = tokenizer.token_bytes[targets[targets != IGNORE_INDEX]]
+        target_bytes = int(spelled.sum()) - sum(row.spaces or 0 for row in rows)
     return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), torch.from_numpy(doc_ids), target_bytes)
 
 
 class TrainSamples:
-    """An endless stream of rows. Row i depends only on the corpus, `seq_len`, `seed` and i."""
+    """An endless stream of rows. Row i depends only on the corpus, `seq_len`, `seed` and i.
+
+    A branch numbers its rows from `first_row`, and goes on after the stages that were `read` of each source.
+    """
 
     def __init__(
         self,
@@ -74,48 +66,63 @@ class TrainSamples:
         tokenizer: Tokenizer,
         seq_len: int,
         seed: int,
+        read: Sequence[Sequence[Stage]] | None = None,
+        first_row: int = 0,
     ) -> None:
         self.seq_len = seq_len
-        self._stores = stores
         self._tokenizer = tokenizer
-        self._seed = seed
         # Only validation pays for checking each document against its text.
         self._spaces = 0 if tokenizer.keeps_text and not tokenizer.adds_space else None
         self._shares_of_rest = [share / sum(shares[source:]) for source, share in enumerate(shares)]
-        # Two epochs per source, since a batch can straddle them.
-        self._epoch = lru_cache(maxsize=2 * len(stores))(self._shuffle)
+        self._first_row, self._dealt = first_row, rows_by_source(shares, first_row)
+        read = read or [[Stage(seq_len, seed, place)] for place in range(len(stores))]
+        self._orders = [RowOrder(store, stages) for store, stages in zip(stores, read, strict=True)]
 
     def batch(self, indices: range) -> Batch:
-        return _pack([self._row(index) for index in indices], self.seq_len, self._tokenizer, self._spaces)
+        return _pack([self._row(index) for index in indices], self.seq_len, self._tokenizer)
 
-    def _row(self, index: int) -> tuple[_Run, int]:
-        if index < 0:
-            raise IndexError(f"Samples are numbered from 0, not {index}.")
+    def _row(self, index: int) -> _Row:
+        if index < self._first_row:
+            raise IndexError(f"Samples are numbered from {self._first_row}, not {index}.")
         source, index = self._deal(index)
-        epoch, index = divmod(index, self._stores[source].train_tokens // self.seq_len)
-        run, order = self._epoch(source, epoch)
-        return run, int(order[index]) * self.seq_len
+        return _Row(*self._orders[source].row(index - self._dealt[source]), self.seq_len, self._spaces)
 
     def _deal(self, index: int) -> tuple[int, int]:
-        """A row's source, and its number there. Each source takes evenly spaced rows of those left."""
+        """A row's source, and its number there, as `rows_by_source` counts them."""
         for source, share in enumerate(self._shares_of_rest[:-1]):
             taken_before = int(index * share)
             if int((index + 1) * share) > taken_before:
                 return source, taken_before
             index -= taken_before
-        return len(self._stores) - 1, index
+        return len(self._orders) - 1, index
 
-    def _shuffle(self, source: int, epoch: int) -> tuple[_Run, np.ndarray]:
-        """Shuffle the documents, then the rows cut from them, so that a long one does not fill a batch."""
-        store = self._stores[source]
-        # RandomState, because NumPy promises never to change its streams.
-        random = np.random.RandomState([*divmod(self._seed % 2**64, 2**32), source, epoch])
-        run = _Run(store, random.permutation(store.train_documents))
-        return run, random.permutation(run.length // self.seq_len)
+
+class _Sample:
+    """What validation scores of one source: up to `budget` tokens, in evenly spaced rows of `stream`."""
+
+    def __init__(self, stream: TokenStream, budget: int, seq_len: int, tokenizer: Tokenizer) -> None:
+        self.stream, self.budget = stream, budget
+        total = math.ceil(stream.length / seq_len)
+        count = min(total, math.ceil(budget / seq_len))
+        starts = (2 * np.arange(count) + 1) * total // (2 * count) * seq_len
+        lengths = np.minimum(stream.length - starts, np.minimum(seq_len, budget - np.arange(count) * seq_len))
+        firsts, lasts = stream.piece_at(starts), stream.piece_at(starts + lengths - 1)
+        pieces = np.unique(np.concatenate([np.arange(a, b + 1) for a, b in zip(firsts, lasts, strict=True)]))
+        self.documents = len(pieces)
+        spaces: list[int | None] = [None] * count
+        if (added := added_spaces(stream.store, stream.documents[pieces], tokenizer)) is not None:
+            at = stream.starts[pieces[added > 0]]
+            spaces = (at.searchsorted(starts + lengths) - at.searchsorted(starts)).tolist()
+        self.rows = [
+            _Row(stream, *row) for row in zip(starts.tolist(), lengths.tolist(), spaces, strict=True)
+        ]
 
 
 class ValidationSamples:
-    """Held-out documents with each token scored once. A source's last row is padded."""
+    """Held-out documents with no token scored twice. A source's last row is padded.
+
+    Where they exceed `max_tokens`, `spread` takes rows from all over them, and not whole ones as they fit.
+    """
 
     def __init__(
         self,
@@ -124,30 +131,49 @@ class ValidationSamples:
         tokenizer: Tokenizer,
         seq_len: int,
         max_tokens: int | None,
+        spread: bool = False,
     ) -> None:
         self.seq_len = seq_len
         self._tokenizer = tokenizer
-        self._rows: list[tuple[_Run, int]] = []
-        self._spaces: list[int] = []  # that the tokenizer put before the documents that start in each row
-        self._bytes_known = True
+        samples = []
         for store, share in zip(stores, shares, strict=True):
             budget = store.validation_tokens if max_tokens is None else max(1, int(max_tokens * share))
-            run = _Run(store, _documents_within(store, budget), budget)
-            starts = range(0, run.length, seq_len)
-            self._rows += [(run, start) for start in starts]
-            spaces = added_spaces(store, run.documents, tokenizer) if self._bytes_known else None
-            if spaces is None:
-                self._bytes_known = False
+            if spread:
+                stream = TokenStream.whole(store, store.validation_documents)
             else:
-                first_rows = run.starts[:-1][spaces > 0] // seq_len
-                self._spaces += np.bincount(first_rows, minlength=len(starts)).tolist()
+                documents = _documents_within(store, budget)
+                lengths = np.minimum(store.lengths[documents], budget)
+                stream = TokenStream(store, documents, np.zeros_like(documents), lengths)
+            samples.append(_Sample(stream, budget, seq_len, tokenizer))
+        self._take(samples)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def batch(self, indices: range) -> Batch:
-        spaces = sum(self._spaces[index] for index in indices) if self._bytes_known else None
-        return _pack([self._rows[index] for index in indices], self.seq_len, self._tokenizer, spaces)
+        batch = _pack([self._rows[index] for index in indices], self.seq_len, self._tokenizer)
+        return batch if self._bytes_known else batch._replace(target_bytes=0)
+
+    def by_source(self) -> list["ValidationSamples"]:
+        parts = [copy.copy(self) for _ in self._samples]
+        for part, sample in zip(parts, self._samples, strict=True):
+            part._take([sample])
+        return parts
+
+    def beginnings(self, length: int) -> Iterator[np.ndarray]:
+        """Up to `length` targets from the start of each document, until the budget is spent."""
+        for sample in self._samples:
+            left = sample.budget
+            for index in sample.stream.documents:
+                yield (targets := sample.stream.store.document(index)[: min(length, left)].astype(np.int64))
+                if not (left := left - len(targets)):
+                    break
+
+    def _take(self, samples: list[_Sample]) -> None:
+        self._samples, self._rows = samples, [row for sample in samples for row in sample.rows]
+        self._bytes_known = all(row.spaces is not None for row in self._rows)
+        self.tokens = sum(row.length for row in self._rows)
+        self.documents = sum(sample.documents for sample in samples)
 
 
 def _documents_within(store: TokenStore, budget: int) -> np.ndarray:

@@ -9,6 +9,8 @@ import hashlib
 import numpy as np
 
 KEY_TYPE = np.dtype("<u8")
+# Holding out more documents for validation's sake stops at this share of a source.
+LARGEST_RAISED_FRACTION = 0.1
 
 
 def text_key(text: str) -> int:
@@ -29,6 +31,11 @@ def last_held_out_key(lowest: int, highest: int, fraction: float) -> int:
     if fraction == 1:
         return highest
     return min(max(int(fraction * 2**64), lowest), max(highest - 1, 0))
+
+
+def raised_fraction(fraction: float, wanted: int, documents: int) -> float:
+    """The fraction at which about `wanted` of the `documents` are held out, if `fraction` gives fewer."""
+    return max(fraction, min(wanted / documents, LARGEST_RAISED_FRACTION))
 
 
 def held_out(keys: np.ndarray, fraction: float) -> np.ndarray:

@@ -55,8 +55,11 @@ class Generation(NamedTuple):
 class HarnessLM(TemplateLM):
     """The model reads at most `max_length` tokens at once. A longer context loses its start."""
 
-    def __init__(self, model: HydraLM, tokenizer: Tokenizer, max_length: int) -> None:
+    def __init__(
+        self, model: HydraLM, tokenizer: Tokenizer, max_length: int, option: str = "--max-length"
+    ) -> None:
         super().__init__()
+        self.option = option  # how the user sets `max_length`
         # The harness takes an attribute named `tokenizer` for one of transformers'.
         self._model, self._tokenizer, self.max_length = model, tokenizer, max_length
         self.truncated = 0  # how many requests lost the start of their context
@@ -129,7 +132,7 @@ class HarnessLM(TemplateLM):
 
     def _room(self, taken: int, reason: str) -> int:
         if taken >= self.max_length:
-            raise UserError(f"{reason}, and leaves no context within {self.max_length}. Raise --max-length.")
+            raise UserError(f"{reason}, and leaves no context within {self.max_length}. Raise {self.option}.")
         return self.max_length - taken
 
     def _last(self, context: list[int], room: int) -> list[int]:

@@ -21,43 +21,52 @@ from hydralm.evaluation.adapter import HarnessLM
 RESAMPLES = 5000  # give a standard error to about 1%; the harness's 100,000 can take longer than scoring
 
 
-def run_tasks(
-    lm: HarnessLM,
-    names: Sequence[str],
-    include_path: Path | None = None,
-    limit: int | None = None,
-    num_fewshot: int | None = None,
-) -> dict[str, Any]:
-    """The harness's own record, with `results` by task and `samples` by task and item."""
-    if include_path is not None and not include_path.is_dir():
-        raise UserError(f"--include-path {include_path} is not a folder.")
-    # Indexing the harness's thousands of tasks takes seconds.
-    manager = TaskManager(include_path=include_path, include_defaults=False)
-    if not set(names) <= set(manager.all_subtasks):
-        manager = TaskManager(include_path=include_path)
-    for name in names:
-        if name not in manager.all_tasks:
-            close = difflib.get_close_matches(name, manager.all_tasks)
-            hint = f"Did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists them."
-            raise UserError(f"{name} is not a task of the harness or of --include-path. {hint}")
-    # The harness prints some of its progress, and standard output is for the results.
-    with quiet_datasets(), redirect_stdout(sys.stderr):
-        tasks = [task for name in names for task in _load(manager, name)]
-        record = simple_evaluate(
-            lm,
-            tasks=tasks,
-            task_manager=manager,
-            limit=limit,
-            num_fewshot=num_fewshot,
-            bootstrap_iters=RESAMPLES,
-        )
-    assert record is not None
-    if lm.truncated:
-        console.print(
-            f"warning: {lm.truncated:,} requests lost the start of their context to fit "
-            f"{lm.max_length:,} tokens. --max-length changes that."
-        )
-    return dict(record)
+class Tasks:
+    """Tasks by name, with their data. `option` is how the user gave `include_path`."""
+
+    def __init__(
+        self, names: Sequence[str], include_path: Path | None = None, option: str = "--include-path"
+    ) -> None:
+        if include_path is not None and not include_path.is_dir():
+            raise UserError(f"{option} {include_path} is not a folder.")
+        # Indexing the harness's thousands of tasks takes seconds.
+        manager = TaskManager(include_path=include_path, include_defaults=False)
+        if not set(names) <= set(manager.all_subtasks):
+            manager = TaskManager(include_path=include_path)
+        for name in names:
+            if name not in manager.all_tasks:
+                close = difflib.get_close_matches(name, manager.all_tasks)
+                hint = f"Did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists them."
+                raise UserError(f"{name} is not a task of the harness or of {option}. {hint}")
+        self._manager = manager
+        # The harness prints some of its progress, and standard output is for the results.
+        with quiet_datasets(), redirect_stdout(sys.stderr):
+            self._tasks = [task for name in dict.fromkeys(names) for task in _load(manager, name)]
+
+    def run(
+        self,
+        lm: HarnessLM,
+        limit: int | None = None,
+        num_fewshot: int | None = None,
+        standard_errors: bool = True,
+    ) -> dict[str, Any]:
+        """The harness's own record, with `results` by task and `samples` by task and item."""
+        with quiet_datasets(), redirect_stdout(sys.stderr):
+            record = simple_evaluate(
+                lm,
+                tasks=self._tasks,
+                task_manager=self._manager,
+                limit=limit,
+                num_fewshot=num_fewshot,
+                bootstrap_iters=RESAMPLES * standard_errors,
+            )
+        assert record is not None
+        if lm.truncated:
+            console.print(
+                f"warning: {lm.truncated:,} requests lost the start of their context to fit "
+                f"{lm.max_length:,} tokens. {lm.option} changes that."
+            )
+        return dict(record)
 
 
 def _load(manager: TaskManager, name: str) -> list[Any]:

@@ -71,7 +71,7 @@ def wants_benchmarks(options: argparse.Namespace) -> bool:
 def run_benchmarks(options: argparse.Namespace, source: Source, model: "HydraLM") -> str:
     """What to print."""
     source.tokenizer.encode("")  # refuses a model that has only token ids
-    results: dict[str, Any] = {}
+    results: dict[str, Any] = {"step": source.step}
     tables = []
     if options.tasks:
         results["tasks"], table = _run_tasks(options, source, model)
@@ -87,7 +87,7 @@ def _run_tasks(options: argparse.Namespace, source: Source, model: "HydraLM") ->
     from hydralm.evaluation.adapter import HarnessLM
 
     lm = HarnessLM(model, source.tokenizer, options.max_length or source.seq_len)
-    record = harness.run_tasks(lm, options.tasks, options.include_path, options.limit, options.num_fewshot)
+    record = harness.Tasks(options.tasks, options.include_path).run(lm, options.limit, options.num_fewshot)
     if options.samples:
         harness.write_samples(record, options.samples)
     scores = harness.scores_of(record)

@@ -28,7 +28,7 @@ from hydralm.config.overrides import (
     resolved,
     to_run_config,
 )
-from hydralm.config.schema import RunConfig, with_changes
+from hydralm.config.schema import RUNS_CODE, RunConfig, with_changes
 from hydralm.experiments.group import SweepGroup, leads
 from hydralm.experiments.jobs import BOOKKEEPING, JOB_FILE, Job, digest, jobs_in
 from hydralm.experiments.worker import JobSpec, run_apart
@@ -102,8 +102,8 @@ def _from_earlier_release(sweep: Path, own: list[str], spec: JobSpec) -> tuple[J
             continue
         settings = stored["settings"]
         if all(key in settings and settings[key] == asked[key] for key in (*given, *presets)):
-            kept = {key: value for key, value in settings.items() if key in asked and key != "plugins"}
-            current = {key: spec.config.get(key) for key in (*BOOKKEEPING, "plugins")}
+            kept = {key: value for key, value in settings.items() if key in asked}
+            current = {key: spec.config.get(key) for key in (*BOOKKEEPING, *RUNS_CODE)}
             config = to_run_config(_nested(kept | current))
             return job, replace(spec, config=config)
     return None

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from hydralm.common.extras import require_extra
 from hydralm.common.process import exit_on_user_error, quieten_dependencies
 from hydralm.config.schema import RunConfig
 from hydralm.experiments.group import SweepGroup, leads
@@ -37,8 +38,10 @@ class JobSpec:
 
     def check(self) -> None:
         """Refuse bad settings early, unless a stored model is about to replace the preset's."""
-        if not (self.resumes or self.config.init_from):
+        if not (self.resumes or self.config.init_from or self.config.branch_from):
             self.config.check()
+        if self.config.eval.tasks:
+            require_extra("lm_eval", "eval", "eval.tasks")
 
     def train(self) -> dict[str, Any]:
         config = self.config
@@ -49,15 +52,21 @@ class JobSpec:
         from hydralm.training.launch import train
         from hydralm.training.setup import Request
 
-        if config.match.resizes and not self.resumes:
+        if config.match.resizes and not (self.resumes or config.branch_from):
             config = matched(config, self.reference)
-        return train(Request(config, self.overridden, _fit_micro_batch))
+        return train(Request(config, self.overridden, _fit_micro_batch, _open_benchmarks))
 
 
 def _fit_micro_batch(*arguments: Any, **options: Any) -> int:
     from hydralm.planning.fitting import fitting_micro_batch  # slow to import
 
     return fitting_micro_batch(*arguments, **options)
+
+
+def _open_benchmarks(*arguments: Any) -> Any:
+    from hydralm.evaluation.in_training import TrainingBenchmarks  # needs an optional extra
+
+    return TrainingBenchmarks(*arguments)
 
 
 def run_apart(job: Job, spec: JobSpec, group: SweepGroup) -> int | None:

@@ -71,9 +71,7 @@ def model_card(source: Source, config: ModelConfig, name: str) -> str:
 
 
 def _summary(source: Source) -> dict[str, Any]:
-    """That of the finished run whose last weights these are, if there is one."""
+    """That of the finished run whose last weights these are, or else only their step."""
     folder = RunFolder(source.path)
-    if source.checkpoint is None or not folder.finished:
-        return {}
-    summary = json.loads(folder.summary.read_bytes())
-    return summary if summary["step"] == source.checkpoint.step else {"step": source.checkpoint.step}
+    summary = json.loads(folder.summary.read_bytes()) if source.checkpoint and folder.finished else {}
+    return summary if summary.get("step") == source.step else {"step": source.step}

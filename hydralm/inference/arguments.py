@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 
@@ -11,18 +10,20 @@ from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.settings import SettingError, require
 from hydralm.config.overrides import load_config, overridden_keys
-from hydralm.config.schema import RunConfig
-from hydralm.data import DataConfig, ValidationSamples, prepare
+from hydralm.config.schema import RunConfig, with_changes
+from hydralm.data import DataConfig, prepare
+from hydralm.data.validation import ValidationSets
+from hydralm.runs.resume import corpus_overrides, validation_sets
 from hydralm.runs.source import Source
 
 MODEL_KEYS = ("device", "kernels", "plugins")
-CORPUS_KEYS = ("data", "eval.tokens")
+CORPUS_KEYS = ("data", "eval.tokens", "eval.sampling")
 NAMING_A_CORPUS = {"data", "data.kind", "data.path", "data.blend"}
 
 
 def new_parser(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"hydralm {command}", description=description)
-    parser.add_argument("run", metavar="RUN", help="the folder of a run or of an export")
+    parser.add_argument("run", metavar="RUN", help="the folder of a run, a checkpoint or an export")
     return parser
 
 
@@ -42,7 +43,7 @@ def parse(
     return options, load_config(options.overrides)
 
 
-def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -> ValidationSamples:
+def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -> ValidationSets:
     """All of the corpus that the overrides name, or else the text that the run was validated on."""
     if source.run is not None and source.run.task.name:
         raise UserError(
@@ -52,23 +53,25 @@ def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -
     overridden = overridden_keys(overrides)
     fix = f"conflicts with {source.path}, which brings its own tokenizer"
     require(config.data.tokenizer is None, "data.tokenizer", config.data.tokenizer, fix)
+    changes = corpus_overrides(config, overridden)
     if named := bool(overridden & NAMING_A_CORPUS):
-        data, limit = replace(config.data, validation_fraction=1), None
+        config = with_changes(config, {"data.validation_fraction": 1} | changes)
     elif source.run is not None:
+        changes |= {key: config.get(key) for key in overridden if key.startswith("eval.")}
         # Where the cache is written is never up to a stored file.
-        data, limit = replace(source.run.data, cache_dir=config.data.cache_dir), source.run.eval.tokens
+        own = {
+            "data.cache_dir": config.data.cache_dir,
+            "data.validation": validation_sets(config, source.run, overridden),
+        }
+        config = with_changes(source.run, changes | own)
     else:
         raise UserError(f"{source.path} is an export, which names no corpus. Add data=files data.path=PATH.")
-    settings = [key.removeprefix("data.") for key in overridden if key.startswith("data.")]
-    data = replace(data, **{name: getattr(config.data, name) for name in settings})
-    corpus = prepare(data, source.config.vocab_size, source.tokenizer)
+    corpus = prepare(config.data, source.config.vocab_size, source.tokenizer)
     if not named and corpus.fingerprint != source.corpus:
-        if not set(settings) - {"cache_dir"}:
-            raise _other_corpus(source, data)
+        if not any(key.startswith("data.") for key in changes.keys() - {"data.cache_dir"}):
+            raise _other_corpus(source, config.data)
         console.print(f"note: with these settings, this is not the text that {source.path} was validated on.")
-    return corpus.validation_samples(
-        source.seq_len, config.eval.tokens if "eval.tokens" in overridden else limit
-    )
+    return ValidationSets.of(corpus, config.data, source.seq_len, config.eval.tokens, config.eval.sampling)
 
 
 def _other_corpus(source: Source, data: DataConfig) -> UserError:
@@ -79,7 +82,9 @@ def _other_corpus(source: Source, data: DataConfig) -> UserError:
     return UserError(
         f"{names} is not the corpus that {source.path} was trained on: it has changed since, or the run "
         "was started in another folder. To score it as it is now, name it: "
-        f"{naming} data.validation_fraction={data.validation_fraction}."
+        f"{naming} data.validation_fraction={data.validation_fraction}"
+        + f" data.validation_documents={data.validation_documents}" * bool(data.validation_documents)
+        + "."
     )
 
 

@@ -21,7 +21,7 @@ from hydralm.runs.source import open_source
 def load(
     path: str | Path, device: str | torch.device = "auto", *, kernels: KernelConfig | None = None
 ) -> tuple[HydraLM, Tokenizer]:
-    """The model and the tokenizer of a run or an export.
+    """The model and the tokenizer of a run, a checkpoint or an export.
 
     The model is for inference: it has no fp32 masters and takes no gradients. `device` sets its
     precision, so load it again to move it. To train it further, use `init_from`.

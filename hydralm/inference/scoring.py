@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hydralm.common.console import track
 from hydralm.data import IGNORE_INDEX, Batch, ValidationSamples
+from hydralm.data.validation import ValidationSets
 from hydralm.inference.decoder import chunks
 from hydralm.model.forward_only import forward_only
 from hydralm.model.mixer import CannotDecode
@@ -47,6 +48,26 @@ def score(
     world: World | None = None,
 ) -> Scores:
     """The loss on packed rows of the training length, taking `rows` at once on each rank."""
+    return _scores(_sums(model, samples, rows, world))
+
+
+def score_sets(
+    model: HydraLM, sets: ValidationSets, rows: int | None = None, world: World | None = None
+) -> tuple[Scores, dict[str, Scores]]:
+    """Those of the held-out text, and of each of `sets.parts`. No row is scored twice."""
+    sums = {name: _sums(model, samples, rows, world) for name, samples in sets.parts.items()}
+    of_sources = torch.stack(
+        [sums[name] for name in sets.sources] or [_sums(model, sets.held_out, rows, world)]
+    )
+    total = of_sources.sum(0)
+    total[2] *= of_sources[:, 2].all()  # the bytes are unknown if those of one source are
+    return _scores(total), {name: _scores(each) for name, each in sums.items()}
+
+
+def _sums(
+    model: HydraLM, samples: ValidationSamples | HeldOutSamples, rows: int | None, world: World | None
+) -> Tensor:
+    """float64: nats, tokens and bytes."""
     rows = rows or max(1, TOKENS_AT_ONCE[model.device.type] // samples.seq_len)
     world = world or World(model.device)
     total = torch.zeros((), dtype=torch.float64, device=model.device)
@@ -57,7 +78,10 @@ def score(
             total += model.loss(*(part.to(model.device) for part in batch[:3]))[0].detach()
         tokens += int((batch.targets != IGNORE_INDEX).sum())
         target_bytes += batch.target_bytes
-    sums = world.sum_(torch.cat([total[None], total.new_tensor([tokens, target_bytes])]))
+    return world.sum_(torch.cat([total[None], total.new_tensor([tokens, target_bytes])]))
+
+
+def _scores(sums: Tensor) -> Scores:
     nats, tokens, target_bytes = sums[0].item(), int(sums[1]), int(sums[2])
     perplexity = torch.tensor(nats / tokens, dtype=torch.float64).exp().item()  # overflows to inf
     return Scores(
@@ -82,7 +106,7 @@ def loss_by_position(model: HydraLM, samples: ValidationSamples, eod: int) -> li
     reach = REACH * samples.seq_len
     rows = max(1, TOKENS_AT_ONCE[model.device.type] // next(chunks(reach)).stop)
     nats, counts = torch.zeros(2, reach, dtype=torch.float64)
-    documents = _documents(samples, eod, reach)
+    documents = _beginnings(samples, reach)
     while pool := sorted(itertools.islice(documents, SORTED_TOGETHER), key=len):
         for first in range(0, len(pool), rows):
             targets = pad_sequence(pool[first : first + rows], batch_first=True, padding_value=IGNORE_INDEX)
@@ -97,23 +121,11 @@ def loss_by_position(model: HydraLM, samples: ValidationSamples, eod: int) -> li
     return spans
 
 
-def _documents(samples: ValidationSamples, eod: int, reach: int) -> Iterator[Tensor]:
-    """The first `reach` targets of each document, put together again from the packed rows."""
-    document: list[int] = []
-    with track("scoring by position", len(samples)) as advance:
-        for row in range(len(samples)):
-            batch = samples.batch(range(row, row + 1))
-            scored = batch.targets != IGNORE_INDEX
-            for token, target in zip(
-                batch.tokens[scored].tolist(), batch.targets[scored].tolist(), strict=True
-            ):
-                if token == eod and document:
-                    yield torch.tensor(document)
-                    document = []
-                if len(document) < reach:
-                    document.append(target)
-            advance()
-    yield torch.tensor(document)
+def _beginnings(samples: ValidationSamples, reach: int) -> Iterator[Tensor]:
+    with track("scoring by position", samples.tokens) as advance:
+        for targets in samples.beginnings(reach):
+            yield torch.from_numpy(targets)
+            advance(len(targets))
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ pickle, and loading that could run code.
 """
 
 import json
+import os
 import re
 import shutil
 import warnings
@@ -29,6 +30,7 @@ from hydralm.parallel.world import World, host_group
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+KEEP = "keep"  # an empty file that saves its checkpoint from pruning
 FILE_BYTES = 2**30  # the writer holds a whole file in memory
 
 
@@ -39,6 +41,27 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return int(self.path.name.removeprefix("step-"))
+
+    @property
+    def permanent(self) -> bool:
+        return (self.path / KEEP).exists()
+
+    def copy_to(self, folder: Path, permanent: bool) -> None:
+        """Into another run's checkpoints. On one file system, the two share their tensors' files."""
+        draft = _hidden(folder / self.path.name)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        for file in self.path.glob("*.safetensors"):
+            try:
+                os.link(file, draft / file.name)
+            except OSError:
+                sync(shutil.copyfile(file, draft / file.name))
+        sync(shutil.copyfile(self.path / MANIFEST, draft / MANIFEST))  # each run locks its own
+        if permanent:
+            (draft / KEEP).touch()
+        sync(draft)
+        draft.rename(folder / self.path.name)
+        sync(folder)
 
     def damage(self) -> str | None:
         """What is wrong with the files, or None if they are as they were written."""
@@ -85,9 +108,14 @@ class Checkpoint:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
 
+def is_checkpoint(path: Path) -> bool:
+    """By its name alone."""
+    return bool(re.fullmatch(r"step-\d+", path.name))
+
+
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
     """Newest first."""
-    found = [Checkpoint(path) for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    found = [Checkpoint(path) for path in folder.glob("step-*") if is_checkpoint(path)]
     return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
 
@@ -126,13 +154,13 @@ class CheckpointWriter:
         for leftover in folder.glob(".step-*") if world.leads else ():
             shutil.rmtree(leftover)
 
-    def save(self, step: int, tensors: Mapping[str, Tensor]) -> None:
+    def save(self, step: int, tensors: Mapping[str, Tensor], permanent: bool = False) -> None:
         self.wait()
         for name, tensor in tensors.items():
             if name not in self._staged:
                 self._staged[name] = torch.empty_like(tensor, device="cpu")
             local(self._staged[name]).copy_(local(tensor))
-        self._writing = self._thread.submit(self._write, step)
+        self._writing = self._thread.submit(self._write, step, permanent)
 
     def wait(self) -> None:
         """Finish the write in progress, and raise its error if it failed."""
@@ -148,7 +176,7 @@ class CheckpointWriter:
         self._thread.shutdown()
         self.wait()
 
-    def _write(self, step: int) -> None:
+    def _write(self, step: int, permanent: bool) -> None:
         final = self.folder / f"step-{step:08d}"
         draft = _hidden(final)
         try:
@@ -167,6 +195,8 @@ class CheckpointWriter:
                 return
             manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": _checksums(draft)}
             write_atomically(draft / MANIFEST, to_json(manifest, indent=2))
+            if permanent:
+                (draft / KEEP).touch()
             sync(draft)
             if final.exists():  # a damaged one, which the run passed over and has now reached again
                 _set_aside(final)
@@ -187,11 +217,11 @@ class CheckpointWriter:
             return
         sound = []
         for checkpoint in older:
-            if checkpoint.damage() is None:
+            if checkpoint.permanent or checkpoint.damage() is None:
                 sound.append(checkpoint)
             else:
                 _set_aside(checkpoint.path)
-        for checkpoint in sound[self.keep - 1 :]:
+        for checkpoint in (each for each in sound[self.keep - 1 :] if not each.permanent):
             with file_lock(checkpoint.path / MANIFEST) as lock:
                 if lock is Lock.BUSY:  # another process is reading it, so a later save prunes it
                     continue

@@ -33,6 +33,7 @@ class Export(NamedTuple):
     path: Path
     config: ModelConfig
     seq_len: int
+    step: int | None
 
     def read_weights(self, prefix: str = "") -> dict[str, Tensor]:
         """The tensors whose names in the model start with `prefix`, on the CPU and without it."""
@@ -56,13 +57,14 @@ def read_export(path: Path) -> Export:
         require_known_format(file, saved["format_version"], FORMAT_VERSION)
         config = parse_settings(ModelConfig, saved["model"], "model.")
         seq_len, expected = int(saved["seq_len"]), saved["sha256"]
+        step = None if saved.get("step") is None else int(saved["step"])
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged, or is not from a hydralm export: {error!r}.") from None
     weights = path / WEIGHTS_FILE
     if not weights.is_file() or checksum(weights) != expected:
         problem = "fails its checksum" if weights.is_file() else "is missing"
         raise UserError(f"{weights} {problem}. Copy the export again, or export its run again.")
-    return Export(path, config, seq_len)
+    return Export(path, config, seq_len, step)
 
 
 def require_vacant(path: Path) -> None:
@@ -71,7 +73,12 @@ def require_vacant(path: Path) -> None:
 
 
 def write_export(
-    path: Path, config: ModelConfig, tokenizer: Tokenizer, seq_len: int, weights: Mapping[str, Tensor]
+    path: Path,
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    seq_len: int,
+    weights: Mapping[str, Tensor],
+    step: int | None = None,
 ) -> None:
     with new_folder(path) as draft:
         tokenizer.save(draft)
@@ -80,6 +87,7 @@ def write_export(
             "format_version": FORMAT_VERSION,
             "version": __version__,
             "seq_len": seq_len,
+            "step": step,
             "sha256": checksum(draft / WEIGHTS_FILE),
             "model": asdict(config),
         }

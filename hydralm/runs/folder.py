@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ from hydralm.common.version import __version__
 from hydralm.config.overrides import to_run_config
 from hydralm.config.schema import RunConfig
 from hydralm.data.tokenizer import SPEC_FILE, VOCABULARY_FILE
+from hydralm.runs.checkpoint import is_checkpoint, list_checkpoints
 
 FORMAT_VERSION = 1
 MAX_NAME = 56  # characters of a folder's name, each of which may take 4 of the 255 bytes
@@ -59,6 +61,8 @@ class RunFolder:
         """Hold the folder against other processes. The system lets go if this one is killed."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir={self.path} is a file. Name a folder.")
+        if is_checkpoint(self.path) and self.path.parent.name == self.checkpoints.name:
+            raise UserError(f"run_dir={self.path} is a checkpoint. To go on from it, use branch_from.")
         self._require_nothing_foreign()
         taken = UserError(f"Another process is training in {self.path}. Stop it, or change run_dir.")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -135,6 +139,20 @@ class RunFolder:
             return to_run_config(self.read_resolved())
         except (TypeError, ValueError) as error:
             raise UserError(f"{self._config} cannot be read: {error}") from None
+
+    def set_aside_after(self, step: int) -> "RunFolder":
+        """Move the checkpoints after `step` into a copy of the run as it stands, inside this folder."""
+        later = [checkpoint for checkpoint in list_checkpoints(self.checkpoints) if checkpoint.step > step]
+        name = f"until-{later[0].path.name}"
+        taken = len(list(self.path.glob(f"{name}*")))
+        aside = RunFolder(self.path / (f"{name}-{taken + 1}" if taken else name))
+        aside.checkpoints.mkdir(parents=True)
+        tokenizer = self.path / SPEC_FILE, self.path / VOCABULARY_FILE
+        for file in filter(Path.exists, (*tokenizer, self.metrics, self.summary, self._config, self._record)):
+            shutil.copy(file, aside.path)
+        for checkpoint in later:
+            checkpoint.path.rename(aside.checkpoints / checkpoint.path.name)
+        return aside
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_atomically(self.summary, to_json(summary, indent=2))

@@ -17,7 +17,7 @@ from hydralm.data import Tokenizer
 from hydralm.model.config import ModelConfig
 from hydralm.model.mixers.moe import MoEConfig
 from hydralm.model.registry import load_plugins
-from hydralm.runs.checkpoint import Checkpoint, latest_checkpoint
+from hydralm.runs.checkpoint import MANIFEST, Checkpoint, is_checkpoint, latest_checkpoint, list_checkpoints
 from hydralm.runs.export import is_export, read_export
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.pretrained import download, is_hub_name, is_pretrained, read_pretrained
@@ -46,14 +46,19 @@ class Source:
     run: RunConfig | None = None  # how it was trained, which an export does not say
     corpus: str | None = None  # the fingerprint of what the run was trained and validated on
     checkpoint: Checkpoint | None = None
+    step: int | None = None  # after which the weights were saved, where the folder says
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}" + ("" if self.step is None else f" at step {self.step:,}")
 
 
-def open_source(path: str | Path, checkpoint: Checkpoint | None = None) -> Source:
-    """An export, or a run at `checkpoint` or else at its newest sound one."""
+def open_source(path: str | Path) -> Source:
+    """An export, a checkpoint, or a run at its newest sound checkpoint."""
     load_plugins()
     if is_hub_name(path):
         path = download(str(path))
-    folder = RunFolder(path)
+    folder, checkpoint = _run_and_checkpoint(Path(path).expanduser())
     if folder.started:
         with ExitStack() as holding:
             source = _open_run(folder, checkpoint, holding)
@@ -67,7 +72,9 @@ def open_source(path: str | Path, checkpoint: Checkpoint | None = None) -> Sourc
         export = read_export(folder.path)
         export.config.check()
         tokenizer = Tokenizer.load(export.path)
-        return Source(export.path, export.config, tokenizer, export.seq_len, export.read_weights)
+        return Source(
+            export.path, export.config, tokenizer, export.seq_len, export.read_weights, step=export.step
+        )
     if not folder.path.exists():
         raise UserError(f"{folder.path} does not exist. Name the folder of a run or of an export.")
     raise UserError(
@@ -75,21 +82,31 @@ def open_source(path: str | Path, checkpoint: Checkpoint | None = None) -> Sourc
     )
 
 
+def _run_and_checkpoint(path: Path) -> tuple[RunFolder, Checkpoint | None]:
+    for each in (path, path.resolve()):  # a link to a checkpoint, or its name alone, does not show the run
+        if is_checkpoint(each) and (folder := RunFolder(each.parent.parent)).started:
+            return folder, Checkpoint(each)
+    if is_checkpoint(path) and (path / MANIFEST).exists():
+        raise UserError(f"{path} is a checkpoint without its run, which holds the config and the tokenizer.")
+    return RunFolder(path), None
+
+
 def _open_run(folder: RunFolder, checkpoint: Checkpoint | None, holding: ExitStack) -> Source:
     config = folder.read_config()
     if checkpoint is not None:
         checkpoint.hold(holding)
+        if not checkpoint.path.exists():
+            names = ", ".join(each.path.name for each in reversed(list_checkpoints(folder.checkpoints)))
+            raise UserError(
+                f"{checkpoint.path} does not exist. The run's checkpoints are: {names or 'none'}."
+            )
+        if damage := checkpoint.damage():
+            raise UserError(f"The checkpoint {checkpoint.path} is damaged: {damage}.")
     checkpoint = checkpoint or latest_checkpoint(folder.checkpoints, holding)
     if checkpoint is None:
         raise UserError(f"{folder.path} has no checkpoint yet.")
     config.model.check()
-
-    def as_last_used(experts: MoEConfig) -> dict[str, Any]:
-        """Quantised if the run got that far, and if not, not."""
-        waiting = checkpoint.step < experts.quantise_from_step and experts.weights == "mxfp4"
-        return {"quantise_from_step": 0, "weights": "bf16" if waiting else experts.weights}
-
-    model = config.model.with_experts(as_last_used)
+    model = model_at(config.model, checkpoint.step)
     assert config.train.seq_len is not None
     tokenizer = Tokenizer.load(folder.path)
 
@@ -98,8 +115,26 @@ def _open_run(folder: RunFolder, checkpoint: Checkpoint | None, holding: ExitSta
 
     corpus = folder.read_record()["corpus"]
     return Source(
-        folder.path, model, tokenizer, config.train.seq_len, read_weights, config, corpus, checkpoint
+        folder.path,
+        model,
+        tokenizer,
+        config.train.seq_len,
+        read_weights,
+        config,
+        corpus,
+        checkpoint,
+        checkpoint.step,
     )
+
+
+def model_at(config: ModelConfig, step: int) -> ModelConfig:
+    """With its experts quantised if a run had got that far by `step`, and if not, not."""
+
+    def as_last_used(experts: MoEConfig) -> dict[str, Any]:
+        waiting = step < experts.quantise_from_step and experts.weights == "mxfp4"
+        return {"quantise_from_step": 0, "weights": "bf16" if waiting else experts.weights}
+
+    return config.with_experts(as_last_used)
 
 
 def adopt_architecture(config: RunConfig, source: ModelConfig, overridden: Collection[str]) -> RunConfig:

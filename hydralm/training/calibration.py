@@ -25,8 +25,10 @@ def trial_steps(trainer: Trainer, samples: TrainSamples | TaskSamples) -> Iterat
 
     def run(count: int) -> float:
         began = time.perf_counter()
-        for step, batch in prefetched(samples, range(1, count + 1), plan.batch_size, world):
-            trainer.steps_done = min(first_step + step, plan.steps) - 1
+        for step, batch in prefetched(
+            samples, range(first_step + 1, first_step + count + 1), plan.batch_size, world
+        ):
+            trainer.steps_done = min(step, plan.steps) - 1
             trainer.step(batch)
         if world.device.type == "cuda":
             torch.cuda.synchronize(world.device)

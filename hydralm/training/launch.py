@@ -14,6 +14,7 @@ from hydralm.common.errors import UserError
 from hydralm.common.torch_internals import compiled_graphs
 from hydralm.config.defaults import pick_device
 from hydralm.config.schema import RunConfig
+from hydralm.data.validation import ValidationSets
 from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
 from hydralm.model.forward_only import forward_only
@@ -22,13 +23,13 @@ from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World, join_world
 from hydralm.runs.checkpoint import Checkpoint, CheckpointWriter, latest_checkpoint, list_checkpoints
 from hydralm.runs.folder import RunFolder
-from hydralm.runs.source import open_source
 from hydralm.training import display
 from hydralm.training.batches import micro_batches
 from hydralm.training.calibration import steps_that_fit, trial_steps
 from hydralm.training.device_lock import device_lock
+from hydralm.training.extension import step_kept_before_decay
 from hydralm.training.faults import explaining_out_of_memory
-from hydralm.training.loop import run_steps, validate
+from hydralm.training.loop import run_steps
 from hydralm.training.metrics import MetricsLog, Throughput
 from hydralm.training.precompile import Precompiler
 from hydralm.training.setup import Request, Setup, set_up
@@ -36,6 +37,7 @@ from hydralm.training.signals import StopRequest
 from hydralm.training.summary import outcome_of, results_of
 from hydralm.training.tracking import Tracker
 from hydralm.training.trainer import Trainer, build_trainer
+from hydralm.training.validation import try_benchmarks, validate
 
 LEAST_BYTES_PER_PARAMETER = 12  # an fp32 weight, its gradient and one moment
 
@@ -49,23 +51,11 @@ def train(request: Request) -> dict[str, Any]:
     ):
         # A folder that exists is locked first. A new one is made only once the run has passed its checks.
         folder, checkpoint = world.from_leader(lambda: _reopen(request.config, locks))
-        setup = _at_the_leaders_checkpoint(set_up(request, checkpoint, world, precompiler), world)
+        setup = set_up(request, checkpoint, world, precompiler)
         model = meta_model(setup.config.model, setup.config.kernels, world.device)
         _require_room(model, world)
-        folder = world.from_leader(lambda: _begin(setup, folder, locks))
+        folder = world.from_leader(lambda: _begin(setup, folder, checkpoint, locks))
         return _run(_placed(setup, folder), model, folder, world, precompiler)
-
-
-def _at_the_leaders_checkpoint(setup: Setup, world: World) -> Setup:
-    """A run that `init_from` names may have saved again while the ranks were opening it."""
-    if (source := setup.source) is None:
-        return setup
-    checkpoint = world.from_leader(lambda: source.checkpoint)
-    return (
-        setup
-        if checkpoint == source.checkpoint
-        else replace(setup, source=open_source(source.path, checkpoint))
-    )
 
 
 def _require_room(model: HydraLM, world: World) -> None:
@@ -97,7 +87,7 @@ def _reopen(config: RunConfig, locks: ExitStack) -> tuple[RunFolder | None, Chec
     return folder, checkpoint
 
 
-def _begin(setup: Setup, folder: RunFolder | None, locks: ExitStack) -> RunFolder:
+def _begin(setup: Setup, folder: RunFolder | None, newest: Checkpoint | None, locks: ExitStack) -> RunFolder:
     if folder is None:
         named = setup.config.run_dir
         folder = RunFolder(named) if named else RunFolder.fresh(setup.config.model.name)
@@ -109,9 +99,17 @@ def _begin(setup: Setup, folder: RunFolder | None, locks: ExitStack) -> RunFolde
         folder.write(config, setup.record)
         setup.corpus.tokenizer.save(folder.path)
     else:
-        if setup.checkpoint is None:  # this refuses to replace a user's file, so it comes first
+        if newest is None:  # this refuses to replace a user's file, so it comes first
             setup.corpus.tokenizer.save(folder.path)
+        elif setup.checkpoint and setup.checkpoint != newest:
+            aside = folder.set_aside_after(setup.checkpoint.step)
+            console.print(
+                f"The run goes back to before its decay. Its decayed end is kept as the run {aside.path}."
+            )
         folder.write(config, setup.record)
+    if setup.checkpoint and newest is None:  # a new branch, which must outlive its trunk
+        permanent = setup.checkpoint.step == step_kept_before_decay(config)
+        setup.checkpoint.copy_to(folder.checkpoints, permanent)
     folder.summary.unlink(missing_ok=True)
     folder.rewind_metrics(setup.checkpoint.step if setup.checkpoint else 0)
     return folder
@@ -131,6 +129,8 @@ def _run(
         "ranks": world.size,
         "unigram_entropy": setup.corpus.unigram_entropy(),
     }
+    if isinstance(sets := setup.validation, ValidationSets):
+        facts |= {"val_tokens": sets.held_out.tokens, "val_documents": sets.held_out.documents}
     tracker = Tracker()
     if world.leads:
         tracker.start(config, folder.path, setup.record["wandb_id"], {"resolved": facts})
@@ -138,9 +138,11 @@ def _run(
     summary: dict[str, Any] = {"status": "failed"}
     try:
         with explaining_out_of_memory(config), StopRequest() as stop, ExitStack() as locks:
-            weights = setup.source.read_weights if setup.source else None
+            weights = setup.source.read_weights if setup.source and not setup.checkpoint else None
             trainer = build_trainer(model, config, setup.layout, world, weights)
             _get_ready(trainer, setup, precompiler)
+            if setup.benchmarks:
+                try_benchmarks(trainer, setup.benchmarks)
             if setup.asked.train.seconds or config.train.take_turns:
                 setup = _time_alone(trainer, setup, locks, stop)
                 world.from_leader(lambda: folder.write(setup.config, setup.record))
@@ -184,8 +186,10 @@ def _get_ready(trainer: Trainer, setup: Setup, precompiler: Precompiler) -> None
         console.print("Compiling. This is quicker once the caches are warm.")
     if precompiler.running:
         # Tracing the model is work that only this process can do, and a forward pass takes little memory.
-        rows = setup.plan.micro_batch_size
-        (part,) = micro_batches(setup.train_samples.batch(range(rows)), rows, trainer.world.device)
+        rows, first = setup.plan.micro_batch_size, trainer.steps_done * setup.plan.batch_size
+        (part,) = micro_batches(
+            setup.train_samples.batch(range(first, first + rows)), rows, trainer.world.device
+        )
         with forward_only():
             trainer.model.loss(*part)
         precompiler.wait()
@@ -211,16 +215,18 @@ def _time_alone(trainer: Trainer, setup: Setup, locks: ExitStack, stop: StopRequ
 def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest) -> None:
     config, plan, world = setup.config, setup.plan, trainer.world
     if setup.source is not None:
-        scores = validate(trainer, setup)
-        display.show_validation(0, scores)
-        tracker.log({"step": 0, "tokens": 0, **scores})
+        scores = validate(trainer, setup.validation)
+        display.show_validation(setup.fork.step, scores)
+        tracker.log({"step": setup.fork.step, "tokens": setup.fork.tokens, **scores})
         world.from_leader(
             lambda: folder.write(config, setup.record | {"initial_val_loss": scores["val_loss"]})
         )
 
     throughput = Throughput.on(world, plan.tokens_per_step, flops_per_token(trainer.model, plan.seq_len))
     with (
-        closing(MetricsLog(folder.metrics if world.leads else None, trainer.clock, throughput)) as log,
+        closing(
+            MetricsLog(folder.metrics if world.leads else None, trainer.clock, throughput, setup.fork)
+        ) as log,
         closing(CheckpointWriter(folder.checkpoints, config.checkpoint.keep, world)) as writer,
     ):
         log.listeners.append(tracker.log)

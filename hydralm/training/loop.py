@@ -6,18 +6,17 @@ from typing import NoReturn
 from hydralm.common.console import console, track
 from hydralm.common.errors import UserError
 from hydralm.data import Batch
-from hydralm.inference.scoring import score
 from hydralm.runs.checkpoint import CheckpointWriter
-from hydralm.tasks import HeldOutSamples
-from hydralm.tasks.accuracy import accuracies
 from hydralm.training.batches import prefetched
-from hydralm.training.display import show_validation, step_status
+from hydralm.training.display import show_benchmarks, show_validation, step_status
+from hydralm.training.extension import step_kept_before_decay
 from hydralm.training.faults import first_fault
 from hydralm.training.metrics import MetricsLog, Record
 from hydralm.training.profiling import Profiler
 from hydralm.training.setup import Setup
 from hydralm.training.signals import StopRequest
 from hydralm.training.trainer import Trainer
+from hydralm.training.validation import run_benchmarks, validate
 
 
 def run_steps(
@@ -26,7 +25,8 @@ def run_steps(
     """Train to the last step, or until a signal asks for a stop."""
     config, plan, clock, world = setup.config, setup.plan, trainer.clock, trainer.world
     steps = range(trainer.steps_done + 1, plan.steps + 1)
-    skips = SkipCounter()
+    skips, before_decay = SkipCounter(), step_kept_before_decay(config)
+    tasks_every = plan.eval_every if config.eval.tasks_every is None else config.eval.tasks_every
     with (
         track("training", plan.steps, trainer.steps_done) as advance,
         Profiler(setup, trainer) as profiler,
@@ -40,10 +40,15 @@ def run_steps(
                 values |= trainer.health(batch)
                 clock.lap("time/health")
             if due(step, plan.eval_every) or last:
-                scores = validate(trainer, setup)
+                scores = validate(trainer, setup.validation)
                 show_validation(step, scores)
                 values |= scores
                 clock.lap("time/validation")
+            if setup.benchmarks and (due(step, tasks_every) or last):
+                scores = run_benchmarks(trainer, setup.benchmarks)
+                show_benchmarks(step, scores)
+                values |= scores
+                clock.lap("time/tasks")
             if step == steps.start and setup.waited_seconds is not None:
                 values["time/waiting"] = setup.waited_seconds
             log.add(step, values)
@@ -54,26 +59,16 @@ def run_steps(
             if hopeless or (last and not math.isfinite(values["val_loss"])):
                 log.flush()
                 give_up(trainer, batch, skips.in_a_row)
-            if due(step, plan.checkpoint_every) or last or stopping:
+            permanent = due(step, config.checkpoint.keep_every) or step == before_decay
+            if due(step, plan.checkpoint_every) or permanent or last or stopping:
                 log.flush()  # a checkpoint is never ahead of the metrics
                 if last or not skips.in_a_row:  # weights under suspicion must not push out good ones
-                    writer.save(step, trainer.state())
+                    writer.save(step, trainer.state(), permanent)
                     clock.lap("time/checkpoint")
             writer.raise_if_failed()
             profiler.after_step(batch)
             if stopping:
                 return
-
-
-def validate(trainer: Trainer, setup: Setup) -> dict[str, float]:
-    """`val_bits_per_byte` is NaN if the tokenizer cannot say how many bytes its tokens stand for."""
-    model, samples, rows = trainer.model, setup.validation_samples, trainer.plan.micro_batch_size
-    scores = score(model, samples, rows, trainer.world)
-    bits_per_byte = math.nan if scores.bits_per_byte is None else scores.bits_per_byte
-    values = {"val_loss": scores.loss, "val_bits_per_byte": bits_per_byte}
-    if isinstance(samples, HeldOutSamples):
-        values |= accuracies(model, samples, rows, model.device)
-    return values
 
 
 def due(step: int, every: int) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from hydralm.common.cards import PEAK_TFLOPS
 from hydralm.common.files import to_json
 from hydralm.parallel.world import World
+from hydralm.runs.branch import Fork
 from hydralm.training.clock import Clock, Laps
 
 Record = dict[str, Any]
@@ -49,7 +50,10 @@ class Throughput(NamedTuple):
 class MetricsLog:
     """Steps go in as soon as they are launched. Each goes to the file and to `listeners` once it is done."""
 
-    def __init__(self, path: Path | None, clock: Clock, throughput: Throughput) -> None:
+    def __init__(
+        self, path: Path | None, clock: Clock, throughput: Throughput, fork: Fork | None = None
+    ) -> None:
+        self._fork = fork or Fork()
         self.listeners: list[Callable[[Record], None]] = []
         self._file = path.open("a", encoding="utf-8") if path else None
         self._clock = clock
@@ -57,7 +61,8 @@ class MetricsLog:
         self._pending: deque[_Pending] = deque()
 
     def add(self, step: int, values: Mapping[str, Tensor | float]) -> None:
-        record: Record = {"step": step, "tokens": step * self._throughput.tokens_per_step, **values}
+        tokens = self._fork.tokens_at(step, self._throughput.tokens_per_step)
+        record: Record = {"step": step, "tokens": tokens, **values}
         names = [name for name, value in values.items() if isinstance(value, Tensor)]
         stacked = torch.stack([record[name].float() for name in names])
         if stacked.is_cuda:

@@ -22,14 +22,19 @@ def rates_at(step: int, config: OptimConfig, plan: Plan) -> Rates:
     return Rates(plan.lr * _lr_fraction(step, config, plan), momentum, decay_scale)
 
 
+def last_step_at_peak(config: OptimConfig, plan: Plan) -> int:
+    if config.schedule == "cosine":
+        return plan.warmup_steps
+    return max(plan.steps - round(plan.steps * config.decay_fraction), plan.warmup_steps)
+
+
 def _lr_fraction(step: int, config: OptimConfig, plan: Plan) -> float:
     if step <= plan.warmup_steps:
         return step / plan.warmup_steps
-    after_warmup = plan.steps - plan.warmup_steps
+    decay_steps = plan.steps - last_step_at_peak(config, plan)
     if config.schedule == "cosine":
-        left = _cosine((step - plan.warmup_steps) / after_warmup)
+        left = _cosine((step - plan.warmup_steps) / decay_steps)
     else:
-        decay_steps = min(round(plan.steps * config.decay_fraction), after_warmup)
         left = min(1.0, (plan.steps - step) / decay_steps) if decay_steps else 1.0
     return config.final_lr_fraction + left * (1 - config.final_lr_fraction)
 

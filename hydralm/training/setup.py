@@ -1,6 +1,5 @@
 """From the settings that were asked for to all that a run needs. It validates them, then loads the data."""
 
-import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -11,18 +10,21 @@ from hydralm.common.errors import UserError
 from hydralm.common.settings import require
 from hydralm.config.defaults import Plan, with_defaults
 from hydralm.config.schema import RunConfig, with_changes
-from hydralm.data import Corpus, Tokenizer, TrainSamples, ValidationSamples, prepare
+from hydralm.data import Corpus, Tokenizer, TrainSamples, prepare
+from hydralm.data.validation import ValidationSets
 from hydralm.kernels.backend import choose
 from hydralm.kernels.registry import OPS
 from hydralm.model.stack import meta_model
 from hydralm.parallel.layout import Layout, plan_layout
 from hydralm.parallel.world import World
+from hydralm.runs.branch import Fork
 from hydralm.runs.checkpoint import Checkpoint
-from hydralm.runs.folder import RunFolder
-from hydralm.runs.resume import refusal, require_no_shorter, resumed
-from hydralm.runs.source import Source, adopt_architecture, open_source
+from hydralm.runs.source import Source
 from hydralm.tasks import HeldOutSamples, Task, TaskSamples
+from hydralm.training.branching import samples_after
+from hydralm.training.origin import origin_of
 from hydralm.training.precompile import Precompiler
+from hydralm.training.validation import Benchmarks, OpenBenchmarks
 
 
 class FitMicroBatch(Protocol):
@@ -36,6 +38,7 @@ class Request:
     config: RunConfig
     overridden: Collection[str] = ()  # the keys and groups that the user set
     fit_micro_batch: FitMicroBatch | None = None
+    open_benchmarks: OpenBenchmarks | None = None
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,12 @@ class Setup:
     layout: Layout
     corpus: Corpus | Task
     train_samples: TrainSamples | TaskSamples
-    validation_samples: ValidationSamples | HeldOutSamples
-    checkpoint: Checkpoint | None  # to resume from
-    source: Source | None  # or else to take the first weights from
+    validation: ValidationSets | HeldOutSamples
+    benchmarks: Benchmarks | None
+    checkpoint: Checkpoint | None  # to resume from, or the trunk's for a new branch
+    source: Source | None  # what a new run starts from
     record: dict[str, Any]  # for run.json
+    fork: Fork
     waited_seconds: float | None = None  # for the device lock
 
     @property
@@ -63,35 +68,20 @@ class Setup:
 
 def set_up(request: Request, checkpoint: Checkpoint | None, world: World, precompiler: Precompiler) -> Setup:
     """Nothing is written to the run folder."""
-    asked, source, tokenizer, recorded = request.config, None, None, None
-    record: dict[str, Any] = {"wandb_id": secrets.token_hex(6), "seconds": asked.train.seconds}
-    if checkpoint:
-        folder = RunFolder(checkpoint.path.parents[1])
-        recorded, record, tokenizer = folder.read_config(), folder.read_record(), Tokenizer.load(folder.path)
-        asked = resumed(asked, recorded, record, request.overridden)
-    elif asked.init_from:
-        source = open_source(asked.init_from)
-        asked, tokenizer = adopt_architecture(asked, source.config, request.overridden), source.tokenizer
-        fix = f"conflicts with init_from={asked.init_from}, which brings its own tokenizer"
-        require(asked.data.tokenizer is None, "data.tokenizer", asked.data.tokenizer, fix)
-    record.setdefault("asked_vocab_size", asked.model.vocab_size)
-
-    _validate(asked, world.device)
-    asked = replace(asked, model=asked.model.with_plugins_recorded())
+    start = origin_of(request.config, request.overridden, checkpoint, world)
+    _validate(start.asked, world.device)
+    asked = replace(start.asked, model=start.asked.model.with_plugins_recorded())
     layout = plan_layout(asked, world.size)
     config = with_defaults(asked, world.device, world.size)
-    if recorded:
-        require_no_shorter(config, recorded)
     if asked.train.micro_batch_size != "auto":
         precompiler.start(config)
 
     corpus = (
-        Task(asked.task, tokenizer)
+        Task(asked.task, start.tokenizer)
         if asked.task.name
-        else prepare(asked.data, asked.model.vocab_size, tokenizer)
+        else prepare(asked.data, asked.model.vocab_size, start.tokenizer)
     )
-    if record.setdefault("corpus", corpus.fingerprint) != corpus.fingerprint:
-        raise refusal(asked, {"the corpus (data.*, or its files)": (record["corpus"], corpus.fingerprint)})
+    start = start.on(corpus)
     if world.any(world.from_leader(lambda: corpus.fingerprint) != corpus.fingerprint)[0]:
         raise UserError(
             "The ranks read different corpora. Give every node the same files, or one shared folder."
@@ -106,9 +96,29 @@ def set_up(request: Request, checkpoint: Checkpoint | None, world: World, precom
         asked, config = with_changes(asked, rows), with_changes(config, rows)
         precompiler.start(config)
     plan = Plan.of(config)
-    train_samples = corpus.train_samples(plan.seq_len, config.seed)
-    validation_samples = corpus.validation_samples(plan.seq_len, plan.eval_tokens)
-    return Setup(asked, config, layout, corpus, train_samples, validation_samples, checkpoint, source, record)
+    return Setup(
+        asked,
+        config,
+        layout,
+        corpus,
+        samples_after(start.fork, corpus, config),
+        corpus.validation_samples(plan.seq_len, plan.eval_tokens)
+        if isinstance(corpus, Task)
+        else ValidationSets.of(corpus, config.data, plan.seq_len, plan.eval_tokens, config.eval.sampling),
+        _benchmarks(request, config, corpus.tokenizer, world) if config.eval.tasks else None,
+        start.checkpoint,
+        start.source,
+        start.record,
+        start.fork,
+    )
+
+
+def _benchmarks(request: Request, config: RunConfig, tokenizer: Tokenizer, world: World) -> Benchmarks:
+    """Only the leader loads the tasks, and only the leader calls what this returns."""
+    open_benchmarks, opened = request.open_benchmarks, []
+    assert open_benchmarks is not None
+    world.from_leader(lambda: opened.append(open_benchmarks(config, tokenizer)))
+    return lambda model, limit: opened[0](model, limit)
 
 
 def _validate(config: RunConfig, device: torch.device) -> None:

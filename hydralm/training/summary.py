@@ -6,6 +6,7 @@ from typing import Any
 from hydralm.runs.divergence import divergence
 from hydralm.runs.folder import RunFolder
 from hydralm.tasks.accuracy import accuracy_by_length
+from hydralm.training.validation import BENCHMARK_PREFIX
 
 
 def outcome_of(folder: RunFolder, vocab_size: int) -> dict[str, str]:
@@ -31,6 +32,8 @@ def results_of(folder: RunFolder) -> dict[str, Any]:
         "val_bits_per_byte": validated.get("val_bits_per_byte"),
         "initial_val_loss": folder.read_record().get("initial_val_loss"),
     }
+    results |= {key: value for key, value in validated.items() if key.startswith("val_")}
+    results |= {key: value for key, value in last.items() if key.startswith(BENCHMARK_PREFIX)}
     if accuracy := accuracy_by_length(validated):
         results["accuracy"] = accuracy
     if times := [record["step_time"] for record in records if "step_time" in record]:

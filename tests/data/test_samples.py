@@ -202,3 +202,30 @@ def test_a_tokenizer_that_loses_text_counts_no_bytes(tmp_path, prepared, capsys,
     assert "the tokenizer loses text" in capsys.readouterr().err
     assert validation_bytes(prepared(next(tmp_path.rglob("tokens.idx")), "indexed", **settings)) == 0
     assert validation_bytes(prepared(write(tmp_path / "b.jsonl", json_lines(["the", "x"])), **settings)) == 4
+
+
+@pytest.mark.parametrize("budget", [5, 64, 100])
+def test_a_spread_sample_takes_rows_from_all_over_the_held_out_text(corpus, budget):
+    everything = corpus.validation_samples(16)
+    rows = everything.batch(range(len(everything))).targets.tolist()
+    samples = corpus.validation_samples(16, budget, spread=True)
+    taken = [row[row != IGNORE_INDEX].tolist() for row in samples.batch(range(len(samples))).targets]
+    assert sum(map(len, taken)) == samples.tokens == budget
+    for number, row in enumerate(taken):
+        middle = int((number + 0.5) * len(rows) / len(taken))
+        assert row == rows[middle][: len(row)]
+    assert samples.documents == sum(1 + row[:-1].count(corpus.tokenizer.eod) for row in taken)
+    assert sum(map(len, samples.beginnings(8))) == budget
+
+
+def test_a_budget_that_holds_everything_samples_nothing(corpus):
+    everything, spread = corpus.validation_samples(16), corpus.validation_samples(16, 10**6, spread=True)
+    assert torch.equal(*(each.batch(range(len(each))).targets for each in (everything, spread)))
+    assert spread.documents == len(held_out_texts(corpus))
+
+
+@pytest.mark.parametrize(("wanted", "fraction"), [(0, 0.01), (1, 0.01), (6, 0.05), (1000, 0.1)])
+def test_a_small_corpus_holds_out_more_documents_up_to_a_tenth(tmp_path, prepared, corpus, wanted, fraction):
+    path, given = write(tmp_path / "a.jsonl", json_lines(TEXTS)), corpus.tokenizer
+    raised = prepared(path, given=given, validation_fraction=0.01, validation_documents=wanted)
+    assert raised.fingerprint == prepared(path, given=given, validation_fraction=fraction).fingerprint

@@ -11,10 +11,16 @@ from lm_eval.tasks import TaskManager
 
 import hydralm.hf
 from hydralm.cli import main
+from hydralm.common.errors import UserError
 from hydralm.evaluation import likelihood
 from hydralm.evaluation.adapter import HarnessLM
 from hydralm.evaluation.likelihood import Request, likelihoods
+from hydralm.experiments.report.comparison import compare
+from hydralm.experiments.report.runs import read_runs
+from hydralm.experiments.report.tables import tables
+from hydralm.runs.folder import RunFolder
 from tests.hf.support import exported
+from tests.support.runs import assert_same_run
 
 # The run's training length is 16, which the third item exceeds.
 ITEMS = [
@@ -139,3 +145,35 @@ def test_an_unknown_task_and_a_missing_extra_are_named(run, tasks, refusal, monk
     assert "Did you mean choose?" in refusal("eval", run, "--tasks", "chose", "--include-path", tasks)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert "hydralm[eval]" in refusal("eval", run, "--tasks", "choose")
+
+
+def test_tasks_in_training_score_as_eval_does_and_change_nothing_else(runs, tasks, tmp_path, command):
+    model, run = ["model.pattern=*E", "train.steps=4"], tmp_path / "runs/scored"
+    runs.train(tmp_path / "plain", *model)
+    runs.train(run, *model, "eval.tasks=[predict,write]", f"eval.include_path={tasks}", "eval.tasks_every=3")
+    assert_same_run(run, tmp_path / "plain")
+    scored = [line for line in RunFolder(run).read_metrics() if "tasks/predict/perplexity" in line]
+    assert [line["step"] for line in scored] == [3, 4]
+    laps = sum(scored[-1][f"time/{lap}"] for lap in ("data", "passes", "optimizer", "logging"))
+    assert scored[-1]["step_time"] == pytest.approx(laps) and scored[-1]["time/tasks"] > 0
+    for score in json.loads(
+        command("eval", run, "--tasks", "predict,write", "--include-path", tasks, "--json")
+    )["tasks"]:
+        assert scored[-1][f"tasks/{score['task']}/{score['metric']}"] == pytest.approx(score["value"])
+    (table,) = (table for table in tables(compare(read_runs(run.parent))) if table.name == "benchmarks")
+    assert {f"tasks/{row['measure']}": row["mean"].value for row in table.rows}.items() < scored[-1].items()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["eval.tasks=[broken]"], "broken cannot be loaded"),
+        (["eval.tasks=[write]", "eval.max_length=4"], "Raise eval.max_length"),
+    ],
+)
+def test_a_task_that_cannot_run_stops_training_before_its_first_step(
+    runs, tasks, tmp_path, overrides, message
+):
+    with pytest.raises(UserError, match=message):
+        runs.train(tmp_path / "run", "model.pattern=-", f"eval.include_path={tasks}", *overrides)
+    assert RunFolder(tmp_path / "run").read_metrics() == []

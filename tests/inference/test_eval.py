@@ -53,7 +53,14 @@ def test_a_named_corpus_is_scored_whole_and_by_position(command, export, tmp_pat
 def test_the_table_says_where_the_text_runs_out(command, export, tmp_path):
     (tmp_path / "one.txt").write_text("the cat sees a dog " * 5)
     lines = command("eval", export, *data_overrides(tmp_path / "one.txt")).splitlines()
-    assert [line.split()[0] for line in lines[:4]] == ["tokens", "loss", "perplexity", "bits"]
+    assert [line.split()[0] for line in lines[:6]] == [
+        "step",
+        "tokens",
+        "documents",
+        "loss",
+        "perplexity",
+        "bits",
+    ]
     assert lines[-3].startswith("17-32") and lines[-3].endswith("past the training length")
     assert lines[-1].startswith("65-128") and lines[-1].endswith("no document is this long")
 

@@ -19,7 +19,7 @@ from hydralm.runs.folder import RunFolder
 from hydralm.training.trainer import Trainer
 from tests.support.runs import PROCESSES, assert_same_run, column, write_corpus
 
-SETTINGS = ["model.pattern=ME", "optim=muon", "checkpoint.every=2", "checkpoint.keep=2"]
+SETTINGS = ["model.pattern=ME", "optim.schedule=cosine", "checkpoint.every=2", "checkpoint.keep=2"]
 
 
 @pytest.fixture(scope="module")

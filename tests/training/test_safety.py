@@ -20,10 +20,10 @@ from hydralm.parallel.world import World
 from hydralm.runs import checkpoint as checkpoints
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.source import open_source
-from hydralm.training import launch
+from hydralm.training import origin
 from tests.support.runs import assert_same_run, column, write_corpus
 
-SETTINGS = ("model.pattern=-", "checkpoint.every=3")
+SETTINGS = ("model.pattern=-", "checkpoint.every=3", "checkpoint.before_decay=false")
 
 
 @pytest.fixture(autouse=True)
@@ -254,8 +254,7 @@ def test_every_rank_starts_from_the_leaders_checkpoint(run):
     leaders = open_source(run)
     save_again(run, 9)
     world = SimpleNamespace(from_leader=lambda _: leaders.checkpoint)
-    setup = launch.Setup(*[None] * 7, open_source(run), {})
-    assert launch._at_the_leaders_checkpoint(setup, world).source.checkpoint.step == 6
+    assert origin._at_the_leaders_checkpoint(open_source(run), world).step == 6
 
 
 @pytest.fixture

@@ -5,5 +5,5 @@ hydra:
   sweeper:
     params:
       seed: 0,1,2
-checkpoint: {keep: 1}
+checkpoint: {keep: 1, before_decay: false}
 eval: {sample: false}

@@ -39,4 +39,5 @@ def write_report(
     for image in images:
         files |= {f"{image.name}.svg": image.svg, f"{image.name}.pdf": image.pdf}
     write_files(out, files)
-    return "\n".join([to_text(page.tables[0]), *page.findings]), page.caveats
+    scores = [to_text(t) for t in page.tables if t.name in ("arms", "validation_sets", "benchmarks")]
+    return "\n".join(["\n\n".join(scores), *page.findings]), page.caveats

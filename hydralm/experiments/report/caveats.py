@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from hydralm.common.console import printable
-from hydralm.experiments.report.comparison import Arm, Comparison
+from hydralm.experiments.report.comparison import BITS_PER_BYTE, Arm, Comparison, Measure
 from hydralm.experiments.report.runs import Run
 from hydralm.experiments.report.scaling import FEWEST_POINTS, ladder
 
@@ -14,6 +14,7 @@ EQUAL_TERMS: dict[str, Fact] = {
     "batches": lambda run: f"{run.resolved['train.batch_size']} × {run.resolved['train.seq_len']}",
     "data or tokenizers": lambda run: str(run.record.get("corpus")),
     "validation budgets": lambda run: f"{run.resolved['eval.tokens']:,}",
+    "validation sampling": lambda run: run.resolved["eval.sampling"],
     "devices": lambda run: f"{run.summary.get('ranks', 1)} × {run.summary['device']}",
 }
 TOKENS: dict[str, Fact] = {"token budgets": lambda run: f"{run.summary['tokens']:,}"}
@@ -32,9 +33,14 @@ def caveats(comparison: Comparison) -> list[str]:
     return [printable(caveat, keep="") for check in checks for caveat in check(comparison)]
 
 
-def unequal_terms(comparison: Comparison, arm: Arm, baseline: Arm) -> list[str]:
-    runs = arm.finished + baseline.finished
-    unequal = [term for term, fact in _terms(comparison).items() if len(set(map(fact, runs))) > 1]
+def unequal_terms(comparison: Comparison, arm: Arm, baseline: Arm, measure: Measure) -> list[str]:
+    runs, terms = arm.finished + baseline.finished, _terms(comparison)
+    if name := measure.named_set:  # it is the same text, whatever the arms were trained and validated on
+        same_unit = measure.key.startswith(BITS_PER_BYTE.key)
+        moot = ("validation", "data") if same_unit else ("validation",)
+        terms = {term: fact for term, fact in terms.items() if not term.startswith(moot)}
+        terms[f"text in {name}"] = lambda run: str(run.resolved.get(f"data.validation.{name}.path"))
+    unequal = [term for term, fact in terms.items() if len(set(map(fact, runs))) > 1]
     if comparison.timed and not TIME.keys() & unequal:
         means = [mean for side in (arm, baseline) if (mean := side.mean("train_seconds"))]
         unequal += ["measured times"] if _spread(means) > TIME_TOLERANCE else []

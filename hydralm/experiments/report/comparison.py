@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from hydralm.common.console import printable
 from hydralm.common.errors import UserError
 from hydralm.config.schema import LENGTHS
+from hydralm.data.validation import SOURCE_PREFIX
 from hydralm.experiments.report.intervals import Difference, difference
 from hydralm.experiments.report.naming import Label, as_text, labels, numbered
 from hydralm.experiments.report.runs import Run
@@ -29,6 +30,11 @@ class Measure(NamedTuple):
     label: str
     format: str
     higher_is_better: bool = False
+
+    @property
+    def named_set(self) -> str | None:
+        kind, _, name = self.key.partition("/")
+        return name if kind.startswith("val_") and name and not name.startswith(SOURCE_PREFIX) else None
 
 
 BITS_PER_BYTE = Measure("val_bits_per_byte", "bits per byte", ".4f")
@@ -128,6 +134,21 @@ class Comparison:
         keys = {key for run in self.runs for key in run.summary if key.startswith("accuracy.")}
         lengths = sorted(int(key.removeprefix("accuracy.")) for key in keys)
         return {n: Measure(f"accuracy.{n}", f"accuracy at {n}", ".1%", True) for n in lengths}
+
+    @property
+    def validation_sets(self) -> list[Measure]:
+        """The named sets, and then the sources of blends, each in the measure of `quality`."""
+        names = sorted(self._names(f"{self.quality.key}/"), key=lambda name: name.startswith(SOURCE_PREFIX))
+        key, label, format, _ = self.quality
+        return [Measure(f"{key}/{name}", f"{label} on {name}", format) for name in names]
+
+    @property
+    def benchmarks(self) -> list[Measure]:
+        return [Measure(f"tasks/{name}", name, ",.4f") for name in self._names("tasks/")]
+
+    def _names(self, prefix: str) -> list[str]:
+        keys = (key for run in self.finished_runs for key in run.summary if key.startswith(prefix))
+        return [key.removeprefix(prefix) for key in dict.fromkeys(keys)]
 
     def differences(self, measure: Measure) -> list[tuple[Arm, Difference]]:
         base = self.baseline.values(measure.key) if self.baseline else {}

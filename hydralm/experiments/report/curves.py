@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hydralm.experiments.report.comparison import Arm, Comparison
-from hydralm.experiments.report.runs import Run
+from hydralm.experiments.report.runs import SCORES, Run
 
 SMOOTHED_POINTS = 60
 
@@ -45,7 +45,7 @@ def curve(arm: Arm, key: str, axis: Axis, smooth: bool = False) -> Curve | None:
 def curve_rows(comparison: Comparison) -> Iterator[Sequence[str | float | None]]:
     """A header, and then every logged step of every run that the plots show, unsmoothed."""
     runs = [(arm, run) for arm in comparison.finished_arms for run in arm.finished]
-    losses = list(dict.fromkeys(k for _, run in runs for k in run.curves if k.startswith(("loss", "val_"))))
+    losses = list(dict.fromkeys(k for _, run in runs for k in run.curves if k.startswith(("loss", *SCORES))))
     yield ["arm", "seed", "step", "tokens", "device_seconds", *losses]
     for arm, run in runs:
         absent = np.full_like(tokens(run), np.nan)

@@ -111,4 +111,5 @@ def _label(arm: Settings, keys: list[str]) -> Label:
         uniform = len(set(kernels.values())) == 1
         shown = {key: v for key, v in shown.items() if key not in kernels or not (uniform or v == "auto")}
         shown |= {"kernels": as_text(kernels.popitem()[1])} if uniform else {}
-    return {key: f"{key}={value}" for key, value in shown.items()}
+    words = {key: f"{key}={value}" for key, value in shown.items()}
+    return words | ({"branch_from": "trunk"} if shown.get("branch_from") == "null" else {})

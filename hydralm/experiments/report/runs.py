@@ -14,11 +14,22 @@ from hydralm.config.defaults import with_defaults
 from hydralm.config.overrides import flatten
 from hydralm.config.schema import RunConfig, with_changes
 from hydralm.experiments.jobs import BOOKKEEPING, Job, jobs_in
+from hydralm.runs.branch import Fork
 from hydralm.runs.divergence import divergence
 
 CURVES = ("step", "tokens", "step_time", "loss", "val_loss", "val_bits_per_byte")
+SCORES = ("val_", "tasks/")  # how the other curves' keys begin
 # These do not change what a run learns, so they tell arms apart only if they were swept.
-INCIDENTAL = ("logger.", "checkpoint.", "eval.every", "eval.sample", "train.memory_cap_gib")
+INCIDENTAL = (
+    "logger.",
+    "checkpoint.",
+    "data.validation.",
+    "eval.every",
+    "eval.sample",
+    "eval.tasks",
+    "eval.include_path",
+    "train.memory_cap_gib",
+)
 
 
 @dataclass(eq=False)
@@ -33,6 +44,7 @@ class Run:
     record: dict[str, Any] = field(default_factory=dict)  # run.json
     curves: dict[str, np.ndarray] = field(default_factory=dict)  # a value per logged step, or NaN
     damaged_lines: int = 0  # of metrics.jsonl
+    fork: Fork = field(default_factory=Fork)
 
     @property
     def seed(self) -> int:
@@ -59,7 +71,7 @@ class Run:
 
     @property
     def device_seconds(self) -> np.ndarray:
-        """The time in training steps up to each logged step, summed over the ranks."""
+        """The time in training steps up to each logged step, summed over the ranks, with a trunk's."""
         steps, times = self.curves["step"], self.curves["step_time"]
         if not len(steps):
             return times
@@ -67,8 +79,8 @@ class Run:
         if self.time_budget:  # it compiled in a trial step. A step whose line is lost counts as a median one
             seconds = np.cumsum(times) + pace * (steps - np.arange(1, len(steps) + 1))
         else:  # the steps' sum would charge the run that found the compiler's caches cold
-            seconds = pace * steps
-        return seconds * self.summary.get("ranks", 1)
+            seconds = pace * (steps - self.fork.step)
+        return self.fork.device_seconds + seconds * self.summary.get("ranks", 1)
 
 
 def read_runs(folder: Path) -> list[Run]:
@@ -84,7 +96,7 @@ def read_runs(folder: Path) -> list[Run]:
     if any(run.has_defaults for run in readable):
         # A lone run keeps only its resolved settings, which must not be compared with unresolved ones.
         for run in readable:
-            run.settings, run.has_defaults = run.resolved or run.settings, True
+            run.settings, run.has_defaults = (run.resolved or run.settings) | run.fork.asked, True
         _restore_time_budgets([run for run in readable if run.time_budget])
     swept = {key for run in readable for key in run.swept}
     for run in readable:
@@ -114,7 +126,7 @@ def _read(job: Job, name: str) -> Run:
     if job.started and "train.steps" not in resolved:
         raise UserError(f"{job.path / 'config.yaml'} does not hold a run's settings.")
     steps, damaged_lines = _read_metrics(job.metrics)
-    named_sets = sorted({key for step in steps for key in step if key.startswith("val_")} - set(CURVES))
+    named_sets = sorted({key for step in steps for key in step if key.startswith(SCORES)} - set(CURVES))
     overrides = (line.lstrip("+").partition("=") for line in description.get("overrides", ()))
     run = Run(
         name,
@@ -127,6 +139,7 @@ def _read(job: Job, name: str) -> Run:
         record=record,
         curves={key: np.array([step.get(key) for step in steps], float) for key in (*CURVES, *named_sets)},
         damaged_lines=damaged_lines,
+        fork=Fork.of(record),
     )
     if steps and steps[0]["step"] == 1:
         run.summary["first_step_time"] = steps[0]["step_time"]

@@ -41,7 +41,7 @@ class Table(NamedTuple):
 def tables(comparison: Comparison) -> list[Table]:
     scaling = (_scaling_laws, _savings, _predictions)
     details = (_accuracy, _cost, _ladder_points, _learning_rates, _failures, _settings)
-    makers = (_quality, *scaling, _differences, *details)
+    makers = (_quality, _validation_sets, _benchmarks, *scaling, _differences, *details)
     return [table for make in makers if (table := make(comparison)).rows]
 
 
@@ -52,6 +52,10 @@ def findings(comparison: Comparison) -> list[str]:
         said.append(
             f"The arms are compared at equal time: {budgets.pop():g} s of training steps each, "
             "so a faster arm sees more tokens."
+        )
+    if any(run.fork.step for run in comparison.finished_runs):
+        said.append(
+            "A branch's tokens and time include its trunk's, and its curves begin where it left the trunk."
         )
     quality = comparison.quality
     for series, baseline, saving in _each_saving(comparison):
@@ -92,6 +96,7 @@ def _quality(comparison: Comparison) -> Table:
     rows: list[Row] = [
         {"arm": arm.name, **_outcome(arm, quality)}
         | {"validation loss": _number(arm.mean("val_loss"), ".4f"), "tokens": _count(arm, "tokens")}
+        | {"branched at step": _number(max((run.fork.step for run in arm.runs), default=0) or None, ",")}
         | {"seconds": _number(arm.mean("train_seconds") if comparison.timed else None, ".1f")}
         for arm in comparison.arms
     ]
@@ -101,10 +106,40 @@ def _quality(comparison: Comparison) -> Table:
     return Table("arms", "Arms", note, rows)
 
 
+def _means(comparison: Comparison, measures: list[Measure]) -> list[Row]:
+    return [
+        {
+            "measure": measure.label,
+            "arm": arm.name,
+            "mean": Number(mean, measure.format),
+            "sd": _number(arm.deviation(measure.key), measure.format),
+        }
+        for measure in measures
+        for arm in comparison.arms
+        if (mean := arm.mean(measure.key)) is not None
+    ]
+
+
+def _validation_sets(comparison: Comparison) -> Table:
+    note = (
+        "At the last step. A named set is the same text for every arm. "
+        "A source's figure is on a sample of it, whose size follows its share of the blend."
+    )
+    return Table(
+        "validation_sets", "Validation sets and sources", note, _means(comparison, comparison.validation_sets)
+    )
+
+
+def _benchmarks(comparison: Comparison) -> Table:
+    note = "Tasks of lm-evaluation-harness, at the last step. curves.csv has the earlier scores."
+    return Table("benchmarks", "Benchmarks", note, _means(comparison, comparison.benchmarks))
+
+
 def _differences(comparison: Comparison) -> Table:
     baseline, rows = comparison.baseline, list[Row]()
     longest = list(comparison.accuracies.values())[-1:]
-    for measure in (comparison.quality, *longest, SPEED):
+    named = [measure for measure in comparison.validation_sets if measure.named_set]
+    for measure in (comparison.quality, *named, *longest, SPEED):
         signed = f"+{measure.format}"
         for arm, gap in comparison.differences(measure):
             assert baseline is not None
@@ -130,7 +165,7 @@ def _differences(comparison: Comparison) -> Table:
 
 
 def _verdict(gap: Difference, measure: Measure, comparison: Comparison, arm: Arm, baseline: Arm) -> str:
-    unequal = unequal_terms(comparison, arm, baseline)
+    unequal = unequal_terms(comparison, arm, baseline, measure)
     if measure is not SPEED and (diverged := arm.count("diverged") + baseline.count("diverged")):
         verdict = f"none, as {diverged} run(s) diverged"  # the means are those of the lucky seeds
     elif gap.margin is None:
