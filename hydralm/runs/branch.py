@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.settings import parse_settings, require
 from hydralm.config.overrides import flatten, is_overridden
@@ -52,12 +53,13 @@ def branched(asked: RunConfig, trunk: Source, overridden: Collection[str]) -> Ru
     assert trunk.run is not None
     stored = flatten(trunk.run)
     sections = {key.rpartition(".")[0] for key in stored}
-    changes = {
-        key: value
-        for key, value in flatten(asked).items()
-        if CHANGEABLE.fullmatch(key) and key.rpartition(".")[0] in sections
-        if (value is not None if key in DEFAULTED else is_overridden(key, overridden))
-    }
+    changes, kept = {}, []
+    for key, value in flatten(asked).items():
+        if CHANGEABLE.fullmatch(key) and key.rpartition(".")[0] in sections:
+            if is_overridden(key, overridden) if key not in DEFAULTED else value is not None:
+                changes[key] = value
+            elif key in stored and key not in DEFAULTED and value != stored[key]:
+                kept.append(f"{key}={stored[key]}")
     if any(changes.get(key, stored[key]) != stored[key] for key in ("train.seq_len", "train.batch_size")):
         changes["train.micro_batch_size"] = None
     changed = with_changes(trunk.run, changes | {"branch_from": asked.branch_from})
@@ -68,4 +70,7 @@ def branched(asked: RunConfig, trunk: Source, overridden: Collection[str]) -> Ru
             "Leave them out. To take only the weights, use init_from."
         )
 
-    return resumed(asked, changed, RunFolder(trunk.path).read_record(), overridden, refusal)
+    config = resumed(asked, changed, RunFolder(trunk.path).read_record(), overridden, refusal)
+    if kept:  # a config file's values cannot be told from the presets'
+        console.print(f"note: the branch keeps what the command line does not change: {', '.join(kept)}.")
+    return config

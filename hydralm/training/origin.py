@@ -77,7 +77,7 @@ def origin_of(
 
 def _resuming(asked: RunConfig, overridden: Collection[str], newest: Checkpoint, world: World) -> Origin:
     folder = RunFolder(newest.path.parents[1])
-    recorded, record = folder.read_config(), folder.read_record()
+    recorded, record = folder.read_config(), folder.read_record() | {"ranks": world.size}
     fork = Fork.of(record)
     asked = resumed(as_joined(asked, recorded, fork), recorded, record, overridden)
     asked.check()

@@ -177,3 +177,10 @@ def test_a_task_that_cannot_run_stops_training_before_its_first_step(
     with pytest.raises(UserError, match=message):
         runs.train(tmp_path / "run", "model.pattern=-", f"eval.include_path={tasks}", *overrides)
     assert RunFolder(tmp_path / "run").read_metrics() == []
+
+
+def test_tasks_in_training_need_the_extra(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr("hydralm.common.extras.find_spec", lambda _: None)
+    with pytest.raises(UserError, match=r"eval.tasks needs lm_eval.*hydralm\[eval\]"):
+        runs.train(tmp_path / "run", "eval.tasks=[arc_easy]")
+    assert not (tmp_path / "run").exists()

@@ -114,7 +114,7 @@ def test_a_cool_down_starts_from_the_trunks_rate_and_is_reported_with_its_cost(t
     peak = max(column(trunk, "lr"))
     assert column(cooled, "lr") == pytest.approx([0.525 * peak, 0.05 * peak])
     arms = {arm.runs[0].name: arm for arm in compare(read_runs(trunk.parent)).arms}
-    assert "branch_from=" in arms["cooled"].name and "branch_from" not in arms["trunk"].name
+    assert (arms["cooled"].name, arms["trunk"].name) == ("branch cooled", "model.name=hydra_tiny")
     run = arms["cooled"].runs[0]
     assert run.fork.device_seconds == pytest.approx(arms["trunk"].runs[0].device_seconds[3])
     assert run.device_seconds[0] > run.fork.device_seconds and run.summary["tokens"] == 6 * 64
@@ -174,3 +174,20 @@ def test_commands_take_a_checkpoint_and_name_its_step(trunk, train, tmp_path, co
         train(tmp_path / "other", f"branch_from={tmp_path}/export")
     with pytest.raises(UserError, match="is a checkpoint"):
         train(at(trunk, 4))
+
+
+def test_a_branch_on_a_synthetic_task_with_smaller_batches_draws_new_rows(train, tmp_path, monkeypatch):
+    rows, step = [], Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda self, batch: rows.extend(batch.tokens.tolist()) or step(self, batch)
+    )
+    train(
+        tmp_path / "a",
+        "model=hydra_tiny",
+        "model.pattern=-",
+        "data=recall",
+        "train.steps=3",
+        "eval.tokens=64",
+    )
+    train(tmp_path / "b", f"branch_from={tmp_path}/a", "train.steps=5", "train.batch_size=2")
+    assert len(set(map(tuple, rows))) == len(rows) == 3 * 8 + 2 * 2

@@ -42,7 +42,15 @@ def differing_keys(arms: Sequence[Settings]) -> list[str]:
 
 
 def labels(runs: Sequence[Run], ignoring: Sequence[str]) -> list[Label]:
-    """For one run of each arm: the swept keys, and then any difference that those do not account for."""
+    """For one run of each arm. A branch outside a sweep may change many settings, and goes by its folder."""
+    named = {run: {"branch_from": f"branch {run.name}"} for run in runs if run.fork.step and not run.swept}
+    others = [run for run in runs if run not in named]
+    found = named | dict(zip(others, _by_settings(others, ignoring), strict=True))
+    return [found[run] for run in runs]
+
+
+def _by_settings(runs: Sequence[Run], ignoring: Sequence[str]) -> list[Label]:
+    """The swept keys, and then any difference that those do not account for."""
     # A preset or a section, as in `model=hydra`, has no value among the settings but the one that was typed.
     arms = [run.swept | run.settings for run in runs]
     differing = [key for key in differing_keys(arms) if key not in (*ignoring, "match.reference")]
