@@ -13,7 +13,6 @@ from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.torch_internals import compiled_graphs
 from hydralm.config.defaults import pick_device
-from hydralm.config.schema import RunConfig
 from hydralm.data.validation import ValidationSets
 from hydralm.inference.text import closing_sample
 from hydralm.model.costs import flops_per_token, size_of
@@ -21,14 +20,14 @@ from hydralm.model.forward_only import forward_only
 from hydralm.model.mixer import CannotDecode
 from hydralm.model.stack import HydraLM, meta_model
 from hydralm.parallel.world import World, join_world
-from hydralm.runs.checkpoint import Checkpoint, CheckpointWriter, latest_checkpoint, list_checkpoints
+from hydralm.runs.checkpoint import CheckpointWriter, list_checkpoints
 from hydralm.runs.folder import RunFolder
 from hydralm.training import display
 from hydralm.training.batches import micro_batches
 from hydralm.training.calibration import steps_that_fit, trial_steps
 from hydralm.training.device_lock import device_lock
-from hydralm.training.extension import step_kept_before_decay
 from hydralm.training.faults import explaining_out_of_memory
+from hydralm.training.folders import begin_folder, placed, reopen_folder
 from hydralm.training.loop import run_steps
 from hydralm.training.metrics import MetricsLog, Throughput
 from hydralm.training.precompile import Precompiler
@@ -50,12 +49,12 @@ def train(request: Request) -> dict[str, Any]:
         closing(Precompiler(world)) as precompiler,
     ):
         # A folder that exists is locked first. A new one is made only once the run has passed its checks.
-        folder, checkpoint = world.from_leader(lambda: _reopen(request.config, locks))
+        folder, checkpoint = world.from_leader(lambda: reopen_folder(request.config, locks))
         setup = set_up(request, checkpoint, world, precompiler)
         model = meta_model(setup.config.model, setup.config.kernels, world.device)
         _require_room(model, world)
-        folder = world.from_leader(lambda: _begin(setup, folder, checkpoint, locks))
-        return _run(_placed(setup, folder), model, folder, world, precompiler)
+        folder = world.from_leader(lambda: begin_folder(setup, folder, checkpoint, locks))
+        return _run(placed(setup, folder), model, folder, world, precompiler)
 
 
 def _require_room(model: HydraLM, world: World) -> None:
@@ -71,48 +70,6 @@ def _require_room(model: HydraLM, world: World) -> None:
             f"gradients and optimizer state, and the device has {memory / 2**30:,.0f} GiB. "
             "Use a smaller model or more ranks: `hydralm plan` shows what fits."
         )
-
-
-def _placed(setup: Setup, folder: RunFolder) -> Setup:
-    return replace(setup, config=replace(setup.config, run_dir=str(folder.path)))
-
-
-def _reopen(config: RunConfig, locks: ExitStack) -> tuple[RunFolder | None, Checkpoint | None]:
-    if not config.run_dir or not (folder := RunFolder(config.run_dir)).path.exists():
-        return None, None
-    locks.enter_context(folder.locked())
-    checkpoint = latest_checkpoint(folder.checkpoints)
-    if checkpoint is None and folder.finished:
-        raise UserError(f"{folder.path} holds a finished run without its checkpoints. Change run_dir.")
-    return folder, checkpoint
-
-
-def _begin(setup: Setup, folder: RunFolder | None, newest: Checkpoint | None, locks: ExitStack) -> RunFolder:
-    if folder is None:
-        named = setup.config.run_dir
-        folder = RunFolder(named) if named else RunFolder.fresh(setup.config.model.name)
-        locks.enter_context(folder.locked(must_be_new=True))
-    config = _placed(setup, folder).config
-    if config.profile:
-        folder.require_free("trace.json")
-    if not folder.started:  # run.json comes first, so that a crash leaves no file that looks foreign
-        folder.write(config, setup.record)
-        setup.corpus.tokenizer.save(folder.path)
-    else:
-        if newest is None:  # this refuses to replace a user's file, so it comes first
-            setup.corpus.tokenizer.save(folder.path)
-        elif setup.checkpoint and setup.checkpoint != newest:
-            aside = folder.set_aside_after(setup.checkpoint.step)
-            console.print(
-                f"The run goes back to before its decay. Its decayed end is kept as the run {aside.path}."
-            )
-        folder.write(config, setup.record)
-    if setup.checkpoint and newest is None:  # a new branch, which must outlive its trunk
-        permanent = setup.checkpoint.step == step_kept_before_decay(config)
-        setup.checkpoint.copy_to(folder.checkpoints, permanent)
-    folder.summary.unlink(missing_ok=True)
-    folder.rewind_metrics(setup.checkpoint.step if setup.checkpoint else 0)
-    return folder
 
 
 def _run(
