@@ -130,22 +130,27 @@ class Kernel:
         with self._in_context():
             _call(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(addresses), 0)
 
-    def tensor_map(self, matrix: Tensor, box_rows: int) -> Any:
-        """An argument for Hopper's copy engine to read a bf16 matrix, in swizzled boxes 64 columns wide."""
+    def tensor_map(self, x: Tensor, box_rows: int, box_planes: int = 1, *, l2_bytes: int = 256) -> Any:
+        """An argument for Hopper's copy engine to move boxes of a bf16 tensor of two to five axes.
+
+        A box is swizzled, and spans `box_planes` × `box_rows` × 64 of the last axes. A miss in the L2 cache
+        fetches `l2_bytes`, 128 or 256.
+        """
         driver = self._driver
+        box = (64, box_rows, box_planes, 1, 1)[: x.dim()]
         with self._in_context():
             encoded = _call(
                 driver.cuTensorMapEncodeTiled,
                 driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-                driver.cuuint32_t(2),
-                matrix.data_ptr(),
-                [driver.cuuint64_t(size) for size in reversed(matrix.shape)],
-                [driver.cuuint64_t(matrix.stride(0) * matrix.element_size())],
-                [driver.cuuint32_t(64), driver.cuuint32_t(box_rows)],
-                [driver.cuuint32_t(1)] * 2,
+                driver.cuuint32_t(x.dim()),
+                x.data_ptr(),
+                [driver.cuuint64_t(size) for size in reversed(x.shape)],
+                [driver.cuuint64_t(stride) for stride in reversed(byte_strides(x))],
+                [driver.cuuint32_t(side) for side in box],
+                [driver.cuuint32_t(1)] * x.dim(),
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{l2_bytes}B"),
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         return (ctypes.c_char * 128).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
@@ -167,6 +172,12 @@ class Kernel:
             yield
         finally:
             _call(self._driver.cuCtxPopCurrent)
+
+
+def byte_strides(x: Tensor) -> list[int]:
+    """Of all axes but the last. One of length 1 may have any stride, so it gets one that TMA takes."""
+    axes = zip(x.shape[:-1], x.stride(), strict=False)
+    return [stride * x.element_size() if size > 1 else 16 for size, stride in axes]
 
 
 def cached_cubin(source: str, architecture: str, **defines: int) -> bytes:

@@ -1,7 +1,6 @@
 """The cuda backend: warp-specialised kernels for Hopper, from csrc/attention_*.cu."""
 
 import ctypes
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,26 +55,5 @@ def _launch(source: str, name: str, counter: Tensor, copied: tuple[Tensor, ...],
     # With two jobs for each block in a section, its light jobs even out its heavy ones.
     problem = _Problem(counter.data_ptr(), batch, length, section=-(-2 * gpu.multiprocessors // tiles))
     grid = (min(gpu.multiprocessors, batch * heads * tiles),)
-    kernel.launch(grid, THREADS, *map(_tensor_map, copied), problem, *others, shared_memory=gpu.shared_memory)
-
-
-def _tensor_map(x: Tensor) -> Any:
-    """Of [batch, heads, seq, dim]. The driver needs a current context, which zeroing a counter has made."""
-    from cuda.bindings import driver
-
-    status, encoded = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-        driver.cuuint32_t(x.dim()),
-        x.data_ptr(),
-        [driver.cuuint64_t(size) for size in x.shape[::-1]],
-        [driver.cuuint64_t(stride * x.element_size()) for stride in x.stride()[-2::-1]],
-        [driver.cuuint32_t(side) for side in (BOX, BOX, 1, 1)],
-        [driver.cuuint32_t(1)] * x.dim(),
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    if status:
-        raise nvrtc.CudaError(f"cuTensorMapEncodeTiled failed with {status.name}")
-    return (ctypes.c_char * 128).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
+    maps = [kernel.tensor_map(x, BOX, l2_bytes=128) for x in copied]
+    kernel.launch(grid, THREADS, *maps, problem, *others, shared_memory=gpu.shared_memory)

@@ -16,6 +16,7 @@ from torch import Tensor
 from hydralm.kernels import nvrtc
 from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.mamba3.plan import RANKS, Plan
+from hydralm.kernels.nvrtc import Kernel
 
 ARCHITECTURE = "sm_90a"
 SIDE, THREADS, WARPS = 64, 128, 4
@@ -78,36 +79,13 @@ class Variant(NamedTuple):
         ]
 
 
-class _Kernel(nvrtc.Kernel):
-    def box_map(self, x: Tensor, rows: int) -> bytes:
-        """For the copy engine to move boxes of all ranks × `rows` × 64 of x [B, H, R, rows, columns]."""
-        driver = self._driver
-        with self._in_context():
-            status, encoded = driver.cuTensorMapEncodeTiled(
-                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-                driver.cuuint32_t(x.dim()),
-                x.data_ptr(),
-                [driver.cuuint64_t(size) for size in reversed(x.shape)],
-                [driver.cuuint64_t(stride) for stride in reversed(_byte_strides(x))],
-                [driver.cuuint32_t(size) for size in (SIDE, rows, x.shape[2], 1, 1)],
-                [driver.cuuint32_t(1)] * x.dim(),
-                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        if status:
-            raise nvrtc.CudaError(f"cuTensorMapEncodeTiled failed with {status.name}")
-        return ctypes.string_at(encoded.getPtr(), 128)
-
-
 class _Kernels(NamedTuple):
-    scans: list[_Kernel]  # by pass
-    sum_segments: list[_Kernel]  # forward and backward
-    walk_segments: _Kernel
-    sum_heads: _Kernel
-    tabulate: _Kernel
-    rate_gradients: _Kernel
+    scans: list[Kernel]  # by pass
+    sum_segments: list[Kernel]  # forward and backward
+    walk_segments: Kernel
+    sum_heads: Kernel
+    tabulate: Kernel
+    rate_gradients: Kernel
 
 
 @functools.cache
@@ -119,12 +97,12 @@ def _load(variant: Variant, device: torch.device) -> _Kernels:
         ]
     *scans, sums, tables = (build.result() for build in builds)
     return _Kernels(
-        [_Kernel(scan, "mamba3_scan", device) for scan in scans],
-        [_Kernel(sums, f"mamba3_sum_{name}", device) for name in ("values", "output_gradients")],
-        _Kernel(sums, "mamba3_walk_segments", device),
-        _Kernel(sums, "mamba3_sum_heads", device),
-        _Kernel(tables, "mamba3_tabulate", device),
-        _Kernel(tables, "mamba3_rate_gradients", device),
+        [Kernel(scan, "mamba3_scan", device) for scan in scans],
+        [Kernel(sums, f"mamba3_sum_{name}", device) for name in ("values", "output_gradients")],
+        Kernel(sums, "mamba3_walk_segments", device),
+        Kernel(sums, "mamba3_sum_heads", device),
+        Kernel(tables, "mamba3_tabulate", device),
+        Kernel(tables, "mamba3_rate_gradients", device),
     )
 
 
@@ -271,7 +249,7 @@ class Scans:
         return gradient
 
     def _launch(
-        self, kernel: _Kernel, first_segment: int = 0, parts: int = 0, shared_memory: int = 0,
+        self, kernel: Kernel, first_segment: int = 0, parts: int = 0, shared_memory: int = 0,
         *, span: int = 1, threads: int = THREADS,
     ) -> None:  # fmt: skip
         """By default with a block for each segment of each head."""
@@ -285,8 +263,10 @@ class Scans:
             setattr(self.operands, name, None if x is None else x.data_ptr())
 
     def _map(self, name: str, x: Tensor, rows: int) -> None:
+        """For the copy engine to move boxes of all ranks × `rows` × 64 of x [B, H, R, rows, columns]."""
         self.held[name] = x
-        getattr(self.operands, name)[:] = self.kernels.tabulate.box_map(x, rows)
+        encoded = self.kernels.tabulate.tensor_map(x, rows, x.shape[2], l2_bytes=128)
+        getattr(self.operands, name)[:] = encoded.raw
 
     def _map_tokens(self, **tensors: Tensor | None) -> None:
         for name, x in tensors.items():
@@ -308,15 +288,10 @@ def _whole_angles(angles: Tensor, plan: Plan) -> Tensor:
     return _aligned(angles).expand(-1, -1, plan.heads, -1)
 
 
-def _byte_strides(x: Tensor) -> list[int]:
-    """Of all axes but the last. One of length 1 may have any stride, so it gets one that TMA takes."""
-    return [2 * stride if size > 1 else 16 for size, stride in zip(x.shape[:-1], x.stride(), strict=False)]
-
-
 def _aligned(x: Tensor) -> Tensor:
     """x itself if the copy engine can read it where it is, and else a copy."""
     if x.stride(-1) == 1 and all(
-        count > 0 and count % 16 == 0 for count in (x.data_ptr(), *_byte_strides(x))
+        count > 0 and count % 16 == 0 for count in (x.data_ptr(), *nvrtc.byte_strides(x))
     ):
         return x
     return x.clone(memory_format=torch.contiguous_format)
