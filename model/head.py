@@ -8,7 +8,7 @@ from hydralm.kernels.loss import head_cross_entropy
 from hydralm.model.config import KernelConfig, ModelConfig
 from hydralm.model.norm import Norm
 from hydralm.model.roles import Role
-from hydralm.model.streams import make_collapse
+from hydralm.model.streams import PendingWrite, Streams, make_collapse
 
 __all__ = ["Head"]
 
@@ -31,9 +31,14 @@ class Head(nn.Module):
     def parameter_roles(self) -> dict[str, Role]:
         return {} if self.weight is None else {"weight": Role("head")}
 
-    def forward(self, streams: Tensor, targets: Tensor | None = None, table: Tensor | None = None) -> Tensor:
+    def forward(self, streams: Streams, targets: Tensor | None = None, table: Tensor | None = None) -> Tensor:
         """`table` is the embedding's, if the two are tied."""
-        hidden, weight = self.collapse(streams), self.weight if table is None else table
+        hidden = (
+            self.collapse.write_and_collapse(streams)
+            if isinstance(streams, PendingWrite)
+            else self.collapse(streams)
+        )
+        weight = self.weight if table is None else table
         assert weight is not None
         if targets is not None:
             return head_cross_entropy(

@@ -58,6 +58,7 @@ def checkpoint_activations(model: HydraLM, names: Collection[str]) -> None:
     specs = model.config.specs()
     for letter, member in zip(model.config.pattern, model.layers, strict=True):
         if specs[letter].is_among(names):
+            model.may_defer_writes = False
             member.forward = functools.partial(  # type: ignore[method-assign]
                 checkpoint, member.forward, use_reentrant=False, preserve_rng_state=False
             )

@@ -3,11 +3,12 @@
 import inspect
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from hydralm.kernels import mhc
 from hydralm.kernels.backend import Choice
 from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.registry import OPS
@@ -19,7 +20,13 @@ from hydralm.model.megatron import MambaLayer
 from hydralm.model.mixer import Mixer
 from hydralm.model.norm import Norm
 from hydralm.model.roles import roles_of
-from hydralm.model.streams import StreamRecomputation, make_hyper_connection
+from hydralm.model.streams import (
+    PendingWrite,
+    StreamRecomputation,
+    Streams,
+    make_hyper_connection,
+    with_empty_write,
+)
 from hydralm.model.sublayer import (
     Context,
     Mix,
@@ -33,10 +40,12 @@ from hydralm.model.sublayer import (
 __all__ = ["HydraLM"]
 
 Module = TypeVar("Module", bound=nn.Module)
+Last = TypeVar("Last", bound=Streams)
+Run = Callable[[MambaLayer, Streams, Context, Any], SublayerOutput]
 
 
-class Trunk(NamedTuple):
-    streams: Tensor  # [batch, seq, n, width], after the last layer
+class Trunk(NamedTuple, Generic[Last]):
+    streams: Last  # [batch, seq, n, width], after the last layer
     stats: list[Any]  # of each mixer that has some, such as a router's loads
     maps: list[tuple[Tensor, ...]]  # how each layer read and wrote the streams
     table: Tensor | None  # the embedding's, for a tied head
@@ -60,6 +69,8 @@ class HydraLM(nn.Module):
             self._sublayer(i, specs[letter]) for i, letter in enumerate(config.pattern)
         )
         self.head = Head(config, self.kernels)
+        # A checkpointed layer keeps its inputs, and with a pending write those would be more.
+        self.may_defer_writes = True
 
     def _sublayer(self, index: int, spec: MixerSpec) -> MambaLayer:
         config = self.config
@@ -80,39 +91,65 @@ class HydraLM(nn.Module):
 
         With a `state` from `new_state`, each row continues from it, and it is advanced in place.
         """
-        trunk = self.trunk(tokens, doc_ids, state)
+        trunk = self.walk(tokens, doc_ids, state)
         return self.head(trunk.streams, None, trunk.table)
 
     def loss(
         self, tokens: Tensor, targets: Tensor, doc_ids: Tensor | None = None
     ) -> tuple[Tensor, list[Any]]:
         """The cross-entropy summed over the targets that are not -100, and the mixers' stats."""
-        trunk = self.trunk(tokens, doc_ids)
+        trunk = self.walk(tokens, doc_ids)
         return self.head(trunk.streams, targets, trunk.table), trunk.stats
 
     def trunk(
+        self, tokens: Tensor, doc_ids: Tensor | None = None, state: Sequence[Any] | None = None
+    ) -> Trunk[Tensor]:
+        """All but the head, with the last write done."""
+        streams, stats, maps, table = self.walk(tokens, doc_ids, state)
+        return Trunk(self.written(streams), stats, maps, table)
+
+    def walk(
         self,
         tokens: Tensor,
         doc_ids: Tensor | None = None,
         state: Sequence[Any] | None = None,
         *,
-        run: Callable[[MambaLayer, Tensor, Context, Any], SublayerOutput] = run_sublayer,
-    ) -> Trunk:
+        run: Run = run_sublayer,
+    ) -> Trunk[Streams]:
         """The one walk through the layers. `run` lets a caller watch or compile each."""
         *layer_states, history = state or [None] * (len(self.layers) + 1)
-        streams, embedding, table = self.embedding(tokens, doc_ids, history)
+        first, embedding, table = self.embedding(tokens, doc_ids, history)
+        streams = self.first_streams(first)
+        del first
         context = Context(doc_ids=doc_ids, tokens=tokens, embedding=embedding)
         recomputation = StreamRecomputation(len(self.layers), enabled=self.config.streams.recompute)
         stats, maps = [], []
         for layer, layer_state in zip(self.layers, layer_states, strict=True):
-            with recomputation.entering(streams):
+            with recomputation.entering(streams.streams if isinstance(streams, PendingWrite) else streams):
                 output = run(layer, streams, context, layer_state)
-            recomputation.record(connection_of(layer).write, output.maps, output.update)
+            done = streams if isinstance(streams, PendingWrite) else output
+            recomputation.record(connection_of(layer).write, done.maps, done.update)
             streams = output.streams
-            maps.append(output.maps)
+            own = streams if isinstance(streams, PendingWrite) else output
+            maps.append(tuple(part.detach() for part in own.maps))
             if output.stats is not None:
                 stats.append(output.stats)
         return Trunk(streams, stats, maps, table)
+
+    def first_streams(self, streams: Tensor) -> Streams:
+        """The embedding's streams as the layers take them: with a write pending, if that saves a pass."""
+        config = self.config.streams
+        if not self.may_defer_writes or config.kind == "static":
+            return streams
+        if config.kind == "none":
+            fused = not config.recompute
+        else:
+            shape = streams.device, streams.dtype, *streams.shape[2:]
+            fused = self.config.norm == "rmsnorm" and mhc.fuses_writes(self.kernels.mhc, *shape)
+        return with_empty_write(streams, config) if fused else streams
+
+    def written(self, streams: Streams) -> Tensor:
+        return self.head.collapse.finish_write(streams) if isinstance(streams, PendingWrite) else streams
 
     def new_state(self, batch_size: int, max_len: int) -> list[Any]:
         """Empty decoding state for each layer, and last for the embedding. Only attention's grows."""

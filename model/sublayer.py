@@ -2,6 +2,8 @@
 
 It is a stock Megatron `MambaLayer`, which runs `mamba_bda(mixer(norm(x)), x)`. `Read`, `Mix` and
 `write` below fill those three slots.
+
+Where it saves a pass over the streams, each sublayer leaves its write pending, for the next one's read to do.
 """
 
 from contextlib import nullcontext
@@ -15,7 +17,7 @@ from hydralm.kernels.gradients import lookup
 from hydralm.model.megatron import MambaLayer, PackedSeqParams, mamba_layer
 from hydralm.model.mixer import Mixer
 from hydralm.model.roles import Role
-from hydralm.model.streams import Carry, HyperConnection
+from hydralm.model.streams import Carry, HyperConnection, PendingWrite, Streams
 
 INITIAL_EMBEDDING_SHARE = 0.1
 
@@ -39,11 +41,22 @@ class Branch(NamedTuple):
     stats: Any = None
 
 
+class Hidden(NamedTuple):
+    """Takes a pending write through the layer, in the place of its hidden states."""
+
+    pending: PendingWrite
+
+    def to(self, dtype: torch.dtype) -> "Hidden":
+        """The layer asks for the dtype that the streams have already."""
+        return self
+
+
 class SublayerOutput(NamedTuple):
-    streams: Tensor
+    streams: Streams  # with a write pending, if they came with one
     stats: Any  # returned and not kept in a buffer, where activation checkpointing would count them twice
-    update: Tensor  # detached, like the maps: what it takes to write these streams again
-    maps: tuple[Tensor, ...]
+    # If the write is done: what it takes to do it again, detached.
+    update: Tensor | None = None
+    maps: tuple[Tensor, ...] = ()
 
 
 class Read(nn.Module):
@@ -51,9 +64,11 @@ class Read(nn.Module):
         super().__init__()
         self.junction = connection  # the name under which checkpoints store it
 
-    def forward(self, hidden: Tensor) -> Branch:
-        streams = hidden.transpose(0, 1).unflatten(2, (-1, self.junction.width))
-        x, carry = self.junction.read(streams)
+    def forward(self, hidden: Tensor | Hidden) -> Branch:
+        if isinstance(hidden, Hidden):
+            x, carry = self.junction.write_and_read(hidden.pending)
+        else:
+            x, carry = self.junction.read(hidden.transpose(0, 1).unflatten(2, (-1, self.junction.width)))
         return Branch(x, carry, self.junction)
 
 
@@ -92,7 +107,11 @@ class Mix(nn.Module):
         return Branch(y.to(x.dtype), branch.carry, branch.connection, stats)
 
 
-def write(branch: Branch, residual: Tensor, dropout: float) -> SublayerOutput:
+def write(branch: Branch, residual: Tensor | Hidden, dropout: float) -> SublayerOutput:
+    if isinstance(residual, Hidden):
+        # With a mixer's own strides, the next region would need a graph for each kind of sublayer before it.
+        pending = PendingWrite(branch.carry.streams, branch.x.contiguous(), branch.carry.maps)
+        return SublayerOutput(pending, branch.stats)
     # Not in Megatron's layout: compiled code would copy the gradient of a transposed output.
     streams = branch.connection.write(branch.carry, branch.x)
     maps = tuple(part.detach() for part in branch.carry.maps)
@@ -103,9 +122,10 @@ def build_sublayer(connection: HyperConnection, mix: Mix, dtype: torch.dtype) ->
     return mamba_layer(Read(connection), mix, write, connection.width, dtype)
 
 
-def run_sublayer(layer: MambaLayer, streams: Tensor, context: Context, state: Any = None) -> SublayerOutput:
+def run_sublayer(layer: MambaLayer, streams: Streams, context: Context, state: Any = None) -> SublayerOutput:
     """Streams go in and come out as [batch, seq, n, width]. Megatron's layout is only a view of them."""
-    return layer(streams.flatten(2).transpose(0, 1), inference_context=state, packed_seq_params=context)
+    hidden = Hidden(streams) if isinstance(streams, PendingWrite) else streams.flatten(2).transpose(0, 1)
+    return layer(hidden, inference_context=state, packed_seq_params=context)
 
 
 def connection_of(layer: MambaLayer) -> HyperConnection:

@@ -14,6 +14,7 @@ from hydralm.common.errors import UserError
 from hydralm.common.torch_internals import any_number_of_graphs
 from hydralm.inference.sampling import NO_TOKEN, Sampling, choose_tokens
 from hydralm.model.stack import HydraLM
+from hydralm.model.streams import Streams
 from hydralm.model.sublayer import run_sublayer
 
 CHUNK = 1024  # tokens of a row in one forward pass, which bounds the memory that a long prompt takes
@@ -98,7 +99,7 @@ class Decoder:
 
     def _advance(self) -> None:
         run, head = _compiled_steps() if self._compile else (run_sublayer, _run_head)
-        trunk = self.model.trunk(self._tokens, None, self._state, run=run)
+        trunk = self.model.walk(self._tokens, None, self._state, run=run)
         self._choose(head(self.model.head, trunk.streams, trunk.table))
 
     def _choose(self, logits: Tensor) -> None:
@@ -125,7 +126,7 @@ def _draws(seed: int | None, rows: int, steps: int) -> Tensor:
     return torch.from_numpy(np.stack([np.random.default_rng(row).random(steps) for row in seeds], axis=1))
 
 
-def _run_head(head: nn.Module, streams: Tensor, table: Tensor | None) -> Tensor:
+def _run_head(head: nn.Module, streams: Streams, table: Tensor | None) -> Tensor:
     return head(streams, None, table)
 
 

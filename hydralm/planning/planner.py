@@ -65,6 +65,7 @@ class Planner:
         ]
         specs = config.model.specs().values()
         self.checkpointed = {spec.region for spec in specs if spec.is_among(config.train.recompute)}
+        model.may_defer_writes = not self.checkpointed
         names = {member: name for name, members in self.regions.items() for member in members}
         self.order = [names[unit] for unit in (model.embedding, *model.layers, model.head)]
         rows, compiled = scalable_rows(model, self.seq_len), config.compile.mode != "none"

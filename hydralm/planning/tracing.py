@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 
-from hydralm.common.torch_internals import trace_training
+from hydralm.common.torch_internals import trace_training, tree_leaves
 from hydralm.model.stack import HydraLM
 from hydralm.model.sublayer import Context, mixer_of, run_sublayer
 from hydralm.planning.autocast import meta_autocast
@@ -46,6 +46,7 @@ class Trace:
     forward: fx.Graph
     backward: fx.Graph
     results: int
+    pending: int  # the tensors of a pending write, which follow the streams
     rows: int
     fused: bool
     routed: int
@@ -53,7 +54,8 @@ class Trace:
     def cost(self, rows: int) -> Cost:
         scale = Scale(self.rows, rows)
         inputs, outputs = inputs_of(self.forward), outputs_of(self.forward)
-        given, streams = scale.buffers(inputs), scale.buffers(inputs[:1])
+        streams = scale.buffers(inputs[:1])
+        given = streams | scale.buffers(inputs[1 + self.pending :])
         results, saved = scale.buffers(outputs[1 : self.results]), scale.buffers(outputs[self.results :])
         return Cost(
             forward=schedule(self.forward, scale, given, self.fused),
@@ -62,7 +64,7 @@ class Trace:
             saves_streams=streams.keys() <= saved.keys(),
             saved=sum(size for key, size in saved.items() if key not in given),
             results=sum(results.values()),
-            rewrite=sum(size for key, size in results.items() if key not in saved),
+            rewrite=0 if self.pending else sum(size for key, size in results.items() if key not in saved),
             routed=scale.size(self.routed),
         )
 
@@ -74,7 +76,7 @@ def trace(
     config = model.config
     routed: list[int] = []
 
-    def run(hidden: Tensor, given: dict[str, Tensor], weights: dict[str, Tensor]) -> Any:
+    def run(hidden: Any, given: dict[str, Tensor], weights: dict[str, Tensor]) -> Any:
         def call(*arguments: Any, **options: Any) -> Any:
             routed.clear()  # tracing runs this more than once
             return torch.func.functional_call(member, weights, arguments, options)
@@ -85,7 +87,7 @@ def trace(
             return call(hidden, given["tokens"], given["table"] if config.embedding.tied else None)
         context = Context(doc_ids=given["doc_ids"], tokens=given["tokens"], embedding=given["embedding"])
         output = run_sublayer(call, hidden, context)
-        return output.streams, output.update, output.maps, output.stats or ()
+        return tree_leaves((output.streams, () if output.update is None else output[2:], output.stats or ()))
 
     def note_routing(bank: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         x, expert_ids, *_ = arguments
@@ -99,7 +101,7 @@ def trace(
         "table": torch.empty_like(model.embedding.weight, requires_grad=True),
     }
     streams = empty(config.streams.count, config.width, dtype=model.dtype, requires_grad=True)
-    hidden = empty(dtype=torch.int64) if member is model.embedding else streams
+    hidden = empty(dtype=torch.int64) if member is model.embedding else model.first_streams(streams)
     with ExitStack() as patches:
         for bank in expert_banks(member):
             patches.enter_context(bank.register_forward_pre_hook(note_routing))
@@ -107,7 +109,7 @@ def trace(
             casting = meta_autocast(model.dtype == torch.bfloat16)(mixer.forward)
             patches.enter_context(mock.patch.object(mixer, "forward", casting))
         graphs = trace_training(run, hidden, given, _weights(member, model.dtype, ep), compiled=compiled)
-    return Trace(*graphs, rows=rows, fused=compiled, routed=sum(routed))
+    return Trace(*graphs, pending=len(tree_leaves(hidden)) - 1, rows=rows, fused=compiled, routed=sum(routed))
 
 
 def _weights(member: nn.Module, dtype: torch.dtype, ep: int) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from hydralm.config.schema import RunConfig
 from hydralm.data import Batch
 from hydralm.model.forward_only import forward_only
 from hydralm.model.stack import HydraLM
+from hydralm.model.streams import Streams
 from hydralm.model.sublayer import Context, SublayerOutput, run_sublayer
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World
@@ -30,17 +31,17 @@ def first_fault(model: HydraLM, batch: Batch, micro_batch_size: int, world: Worl
     }
     faults = []
 
-    def watch(layer: nn.Module, streams: Tensor, context: Context, state: None) -> SublayerOutput:
-        if layer is model.layers[0] and not finite(streams):
+    def watch(layer: nn.Module, streams: Streams, context: Context, state: None) -> SublayerOutput:
+        if layer is model.layers[0] and not finite(model.written(streams)):
             faults.append("the embedding's output")
         output = run_sublayer(layer, streams, context)
-        if not finite(output.streams):
+        if not finite(model.written(output.streams)):
             faults.append(f"the output of {names[layer]}")
         return output
 
     for part in micro_batches(batch, micro_batch_size, model.device):
         with forward_only():
-            trunk = model.trunk(part.tokens, part.doc_ids, run=watch)
+            trunk = model.walk(part.tokens, part.doc_ids, run=watch)
             if not finite(model.head(trunk.streams, part.targets, trunk.table)):
                 faults.append("the head's loss")
         if faults:

@@ -55,6 +55,7 @@ class Job(NamedTuple):
     mode: str
     shape: tuple[int, int]
     plugins: list[str]
+    checkpointed: bool = False
 
 
 class Precompiler:
@@ -115,8 +116,9 @@ def jobs_for(config: RunConfig) -> list[Job]:
         work += [(letter, "regional") for letter in reversed(letters)]
     plan = Plan.of(config)
     shape = (plan.micro_batch_size, plan.seq_len)
+    checkpointed = any(spec.is_among(config.train.recompute) for spec in config.model.specs().values())
     return [
-        Job(replace(config.model, pattern=pattern), config.kernels, mode, shape, config.plugins)
+        Job(replace(config.model, pattern=pattern), config.kernels, mode, shape, config.plugins, checkpointed)
         for pattern, mode in work
     ]
 
@@ -188,6 +190,7 @@ def run(job: Job, device: torch.device) -> None:
     model = meta_model(job.model, job.kernels, device)
     model.initialise(device, seed=0)
     accumulate_in_place(model.parameters())
+    model.may_defer_writes = not job.checkpointed
     compile_model(model, job.mode)
     tokens = torch.zeros(job.shape, dtype=torch.int64, device=device)
     with compiling_in_threads():

@@ -11,6 +11,7 @@ from torch.autograd import DeviceType
 from torch.profiler import profile
 
 from hydralm.common.console import console
+from hydralm.common.torch_internals import tree_leaves
 from hydralm.data import Batch
 from hydralm.model.regions import find_regions
 from hydralm.model.stack import HydraLM
@@ -83,10 +84,11 @@ def region_times(model: HydraLM, part: MicroBatch) -> dict[str, Counter[str]]:
     times: dict[str, Counter[str]] = defaultdict(Counter)
     # Leaves that take gradients, as in training, so that nothing compiles again.
     embedded = model.embedding(part.tokens, part.doc_ids, None)
-    streams = embedded.streams.detach().requires_grad_()
+    streams = model.first_streams(embedded.streams.detach().requires_grad_())
     embedding, table = (None if each is None else each.detach().requires_grad_() for each in embedded[1:])
     context = Context(doc_ids=part.doc_ids, tokens=part.tokens, embedding=embedding)
-    upstream = torch.randn_like(streams)
+    leaves = [each for each in tree_leaves(streams) if each.requires_grad]
+    upstream = [torch.randn_like(each) for each in leaves]
     for name, members in find_regions(model).items():
         first = members[0]
         with profile(acc_events=True) as trace:
@@ -96,8 +98,9 @@ def region_times(model: HydraLM, part: MicroBatch) -> dict[str, Counter[str]]:
                 output = first(streams, part.targets, table)
             else:
                 output = run_sublayer(first, streams, context).streams
-            d_output = None if first is model.head else upstream
-            torch.autograd.grad(output, [streams, *first.parameters()], d_output, allow_unused=True)
+            outputs = [each for each in tree_leaves(output) if each.requires_grad]
+            d_outputs = None if first is model.head else upstream[: len(outputs)]
+            torch.autograd.grad(outputs, [*leaves, *first.parameters()], d_outputs, allow_unused=True)
         for op, microseconds in op_times(trace.events(), model.device).items():
             times[name][op] = microseconds * len(members)
     return times

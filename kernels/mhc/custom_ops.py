@@ -3,12 +3,15 @@
 Small parameters' gradients come back joined in flat tensors, because an op's outputs may not alias.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.library import custom_op
 from torch.utils.flop_counter import register_flop_formula
 
 from hydralm.kernels.hardware import on_operands_gpu
+from hydralm.kernels.mhc.gpu import hopper
 
 
 @custom_op("hydralm::mhc_static_read", mutates_args=())
@@ -197,6 +200,69 @@ def _(
     return update.new_empty(update.shape), _floats(post, *post.shape), _floats(post, *post.shape, columns)
 
 
+@custom_op("hydralm::mhc_write_and_read", mutates_args=())
+@on_operands_gpu
+def write_and_read(inputs: list[Tensor], epsilons: list[float], iterations: int) -> list[Tensor]:
+    """Takes streams, update, post, comb, fn, base, scale and gain, and the epsilons of norm, maps and fn.
+
+    Returns [normed, moments, streams, pre, post, comb]. Without iterations, a collapse: only the first two.
+    """
+    outputs = _read_outputs(inputs, epsilons, iterations)
+    hopper.forward(inputs, outputs, epsilons, iterations)
+    return outputs
+
+
+@write_and_read.register_fake
+def _read_outputs(inputs: list[Tensor], epsilons: list[float], iterations: int) -> list[Tensor]:
+    streams, fn = inputs[0], inputs[4]
+    batch, length, n, width = streams.shape
+    moments = _floats(streams, batch, length, hopper.moments_per_token(n, len(fn)))
+    outputs = [streams.new_empty(batch, length, width), moments]
+    if iterations:
+        outputs.append(streams.new_empty(streams.shape))
+        outputs += [_floats(streams, batch, length, *shape) for shape in [(n,), (n,), (n, n)]]
+    return outputs
+
+
+@custom_op("hydralm::mhc_write_and_read_backward", mutates_args=())
+@on_operands_gpu
+def write_and_read_backward(
+    inputs: list[Tensor], moments: Tensor, d_outputs: list[Tensor], epsilons: list[float], iterations: int
+) -> list[Tensor]:
+    """The gradients of all the inputs. `d_outputs` leaves out moments and pre."""
+    d_inputs = _input_gradients(inputs)
+    hopper.backward(inputs, moments, d_outputs, d_inputs, epsilons, iterations, accumulate=False)
+    return d_inputs
+
+
+@write_and_read_backward.register_fake
+def _input_gradients(inputs: list[Tensor], *_: object) -> list[Tensor]:
+    rows = [inputs[0].new_empty(each.shape) for each in inputs[:2]]
+    return [*rows, *(_floats(each, *each.shape) for each in inputs[2:])]
+
+
+@custom_op("hydralm::mhc_write_and_read_accumulate", mutates_args=["totals"])
+@on_operands_gpu
+def write_and_read_accumulate(
+    inputs: list[Tensor],
+    moments: Tensor,
+    d_outputs: list[Tensor],
+    epsilons: list[float],
+    iterations: int,
+    totals: list[Tensor],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The same, but it adds the parameters' gradients to `totals`, and returns only the write's."""
+    d_write = _write_gradients(inputs)
+    hopper.backward(inputs, moments, d_outputs, [*d_write, *totals], epsilons, iterations, accumulate=True)
+    return d_write
+
+
+@write_and_read_accumulate.register_fake
+def _write_gradients(inputs: list[Tensor], *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    d_streams, d_update, d_post, d_comb = _input_gradients(inputs[:4])
+    return d_streams, d_update, d_post, d_comb
+
+
 # As for the reference, only the projection's matrix products count.
 @register_flop_formula(torch.ops.hydralm.mhc_dynamic_read)
 def _projection_flops(streams: torch.Size, fn: torch.Size, *_: object, **__: object) -> int:
@@ -206,6 +272,18 @@ def _projection_flops(streams: torch.Size, fn: torch.Size, *_: object, **__: obj
 @register_flop_formula(torch.ops.hydralm.mhc_dynamic_read_backward)
 def _projection_backward_flops(streams: torch.Size, fn: torch.Size, *_: object, **__: object) -> int:
     return 2 * _projection_flops(streams, fn)
+
+
+@register_flop_formula(torch.ops.hydralm.mhc_write_and_read)
+def _fused_flops(inputs: list[torch.Size], *_: object, **__: object) -> int:
+    return 2 * math.prod(inputs[0][:2]) * math.prod(inputs[4])
+
+
+@register_flop_formula(
+    [torch.ops.hydralm.mhc_write_and_read_backward, torch.ops.hydralm.mhc_write_and_read_accumulate]
+)
+def _fused_backward_flops(inputs: list[torch.Size], *_: object, **__: object) -> int:
+    return 4 * math.prod(inputs[0][:2]) * math.prod(inputs[4])
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:

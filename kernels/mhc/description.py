@@ -48,6 +48,15 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
     def collapse(t: Tensors, backend: str) -> Tensor:
         return mhc.collapse(t["streams"], projection(t) if dynamic else None, norm(t), backend=backend)
 
+    def fused(t: Tensors, backend: str) -> Tensor:
+        pending = mhc.PendingWrite(t["streams"], t["update"], (t["post"], t["post"], t["comb"]))
+        normed, carry = mhc.write_and_read(
+            pending, projection(t), norm(t), iterations=iterations, backend=backend
+        )
+        last = mhc.PendingWrite(carry.streams, normed, carry.maps)
+        ending = mhc.Projection(t["fn"][:n], t["base"][:n], t["scale"][:1])
+        return mhc.write_and_collapse(last, ending, norm(t), backend=backend)
+
     rows = {"streams": batch.activation(n, width)}
     # Under pure noise, the gradient of a few mixing weights can cancel to almost nothing by chance.
     d_streams = rows["streams"].detach() + batch.noise(n, width)
@@ -55,6 +64,12 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
     yield Case("mhc", backends, sublayer, rows, {**gains, **mixing(n * (n + 2), 3)}, d_streams)
     weights = {**gains, **(mixing(n, 1) if dynamic else {})}
     yield Case("mhc collapse", backends, collapse, rows, weights, d_streams[:, :, 0].contiguous())
+    if dynamic and shape["norm"] == "rmsnorm":
+        shares = {"post": batch.noise(n, dtype=torch.float32), "comb": batch.noise(n, n, dtype=torch.float32)}
+        rows = rows | {name: logits.softmax(-1).requires_grad_() for name, logits in shares.items()}
+        rows["update"] = batch.activation(width)
+        weights = {**gains, **mixing(n * (n + 2), 3)}
+        yield Case("mhc fused", ("cuda",), fused, rows, weights, d_streams[:, :, 0].contiguous())
 
 
 MHC = Op("mhc", ("cuda", "triton"), _select, _cases)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydralm.kernels.gradients import main_grad_of
 from hydralm.kernels.mhc import custom_ops
-from hydralm.kernels.mhc.operands import Carry, Normalization, Projection
+from hydralm.kernels.mhc.operands import Carry, Normalization, PendingWrite, Projection
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -85,6 +86,40 @@ class _DynamicRead(torch.autograd.Function):
         return d_streams, *d_parameters, None, None, None, None, None
 
 
+class _WriteAndRead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, main_grads: list[Tensor], epsilons: list[float], iterations: int, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        normed, moments, *carry = custom_ops.write_and_read(list(inputs), epsilons, iterations)
+        ctx.save_for_backward(*inputs, moments)
+        ctx.main_grads, ctx.settings = main_grads, (epsilons, iterations)
+        return normed, *carry
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> Gradients:
+        *inputs, moments = ctx.saved_tensors
+        operands = inputs, moments, [*d_outputs[:2], *d_outputs[3:]], *ctx.settings
+        if not ctx.main_grads:
+            return None, None, None, *custom_ops.write_and_read_backward(*operands)
+        d_write = custom_ops.write_and_read_accumulate(*operands, ctx.main_grads)
+        return None, None, None, *d_write, None, None, None, None
+
+
+class _Remixing(torch.autograd.Function):
+    """Does to the streams' gradient what their read would, where the write comes without one."""
+
+    @staticmethod
+    def forward(ctx: Any, streams: Tensor, comb: Tensor) -> Tensor:
+        ctx.save_for_backward(comb)
+        return streams.view_as(streams)
+
+    @staticmethod
+    def backward(ctx: Any, d_written: Tensor) -> Gradients:
+        (comb,) = ctx.saved_tensors
+        return custom_ops.write(d_written, d_written[:, :, 0], comb.new_zeros(comb.shape[:-1]), comb.mT), None
+
+
 def _save_write(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, Tensor | None], output: Tensor) -> None:
     streams, update, post, comb = inputs
     ctx.save_for_backward(None if comb is None else streams, update, post)
@@ -116,6 +151,23 @@ def dynamic_read(
 def write(carry: Carry, update: Tensor) -> Tensor:
     comb = carry.maps[2] if len(carry.maps) == 3 else None
     return custom_ops.write(carry.streams, update, carry.maps[1], comb)
+
+
+def write_and_read(
+    pending: PendingWrite, projection: Projection, norm: Normalization, iterations: int
+) -> tuple[Tensor, ...]:
+    """The normed read and, if there are iterations, the written streams and their maps."""
+    epsilons = [norm.eps, projection.eps, projection.norm_eps]
+    write = pending.streams, pending.update, *pending.maps[1:]
+    parameters = *projection[:3], norm.weight
+    main_grads = [total for total in map(main_grad_of, parameters) if total is not None]
+    if len(main_grads) < len(parameters):
+        main_grads = []
+    return _WriteAndRead.apply(main_grads, epsilons, iterations, *write, *parameters)
+
+
+def remixing(pending: PendingWrite) -> Carry:
+    return RemixingCarry(_Remixing.apply(pending.streams, pending.maps[2]), pending.maps)
 
 
 def collapse(

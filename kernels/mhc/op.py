@@ -5,8 +5,8 @@ from torch import Tensor
 
 from hydralm.kernels.backend import Choice, choose
 from hydralm.kernels.mhc import fused, reference
-from hydralm.kernels.mhc.gpu import one_pass
-from hydralm.kernels.mhc.operands import Carry, Normalization, Projection
+from hydralm.kernels.mhc.gpu import hopper, one_pass
+from hydralm.kernels.mhc.operands import Carry, Normalization, PendingWrite, Projection
 
 MAX_STREAMS = 8
 # A read holds one token's streams in registers, with n and the width each padded to a power of two.
@@ -79,21 +79,12 @@ def dynamic_read(
 def write(carry: Carry, update: Tensor, *, backend: str = "auto") -> Tensor:
     """The new streams: stream j is Σ_i comb_ij·streams_i + post_j·update. Static streams have no comb."""
     streams = carry.streams
-    _check_streams(streams, None)
-    batch, length, n, width = streams.shape
-    _check_tensor("update", update, (batch, length, width), streams)
-    if len(carry.maps) not in (2, 3):
-        raise ValueError(
-            f"carry.maps must be (pre, post) or (pre, post, comb), not {len(carry.maps)} tensors"
-        )
-    _check_tensor("post", carry.maps[1], (batch, length, n), streams)
+    _check_write(streams, update, carry.maps)
     dynamic = len(carry.maps) == 3
     on_torch = _backend_for(streams, backend, dynamic=dynamic) == "torch"
-    if dynamic:
-        _check_tensor("comb", carry.maps[2], (batch, length, n, n), streams)
-        # The backends differ in which of read and write applies comb to the streams' gradient.
-        if streams.requires_grad and on_torch == isinstance(carry, fused.RemixingCarry):
-            raise ValueError("write needs the very carry that dynamic_read returned, and the same backend")
+    # The backends differ in which of read and write applies comb to the streams' gradient.
+    if dynamic and streams.requires_grad and on_torch == isinstance(carry, fused.RemixingCarry):
+        raise ValueError("write needs the very carry that dynamic_read returned, and the same backend")
     return reference.write(carry, update) if on_torch else fused.write(carry, update)
 
 
@@ -114,6 +105,58 @@ def collapse(
     return fused.collapse(streams, projection, norm, one_pass=backend == "cuda")
 
 
+def fuses_writes(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> bool:
+    """Whether one kernel can write such dynamic streams and read them through an RMSNorm."""
+    on_cuda = select_backend(backend, device, dtype, n, width, dynamic=True).backend == "cuda"
+    return on_cuda and not hopper.obstacle(device, dtype, n, width)
+
+
+def write_and_read(
+    pending: PendingWrite,
+    projection: Projection,
+    norm: Normalization,
+    *,
+    iterations: int,
+    backend: str = "auto",
+) -> tuple[Tensor, Carry]:
+    """`dynamic_read` of `finish_write`. The carry is for the next `PendingWrite`, and not for `write`."""
+    _check_iterations(iterations)
+    n = pending.streams.shape[2]
+    if not _in_one_pass(pending, projection, norm, backend, rows=n * (n + 2), scales=3):
+        return reference.dynamic_read(finish_write(pending, backend="torch"), projection, norm, iterations)
+    normed, streams, pre, post, comb = fused.write_and_read(pending, projection, norm, iterations)
+    return normed, Carry(streams, (pre.detach(), post, comb))
+
+
+def write_and_collapse(
+    pending: PendingWrite, projection: Projection, norm: Normalization, *, backend: str = "auto"
+) -> Tensor:
+    """`collapse` of `finish_write`."""
+    if not _in_one_pass(pending, projection, norm, backend, rows=pending.streams.shape[2], scales=1):
+        return reference.collapse(finish_write(pending, backend="torch"), projection, norm)
+    return fused.write_and_read(pending, projection, norm, 0)[0]
+
+
+def finish_write(pending: PendingWrite, *, backend: str = "auto") -> Tensor:
+    """The dynamic streams after a write that no read is going to do."""
+    on_torch = _backend_for(pending.streams, backend, dynamic=True) == "torch"
+    carry = Carry(pending.streams, pending.maps) if on_torch else fused.remixing(pending)
+    return write(carry, pending.update, backend=backend)
+
+
+def _in_one_pass(
+    pending: PendingWrite, projection: Projection, norm: Normalization, backend: str, rows: int, scales: int
+) -> bool:
+    streams = pending.streams
+    _check_write(*pending)
+    _check_streams(streams, norm)
+    _check_projection(projection, streams, rows, scales)
+    obstacle = hopper.obstacle(streams.device, streams.dtype, *streams.shape[2:])
+    if norm.bias is not None or len(pending.maps) != 3:
+        obstacle = "fuses a write with a read only for dynamic streams and an RMSNorm"
+    return choose("mhc", backend, streams.device, {"cuda": obstacle}).backend == "cuda"
+
+
 def _backend_for(streams: Tensor, backend: str, *, dynamic: bool) -> str:
     n, width = streams.shape[2:]
     return select_backend(backend, streams.device, streams.dtype, n, width, dynamic=dynamic).backend
@@ -128,6 +171,17 @@ def _check_streams(streams: Tensor, norm: Normalization | None) -> None:
         _check_tensor("the norm's weight", norm.weight, (streams.shape[3],), streams)
         if norm.bias is not None:
             _check_tensor("the norm's bias", norm.bias, (streams.shape[3],), streams)
+
+
+def _check_write(streams: Tensor, update: Tensor, maps: tuple[Tensor, ...]) -> None:
+    _check_streams(streams, None)
+    batch, length, n, width = streams.shape
+    _check_tensor("update", update, (batch, length, width), streams)
+    if len(maps) not in (2, 3):
+        raise ValueError(f"carry.maps must be (pre, post) or (pre, post, comb), not {len(maps)} tensors")
+    _check_tensor("post", maps[1], (batch, length, n), streams)
+    if len(maps) == 3:
+        _check_tensor("comb", maps[2], (batch, length, n, n), streams)
 
 
 def _check_projection(projection: Projection, streams: Tensor, rows: int, scales: int) -> None:

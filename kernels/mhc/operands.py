@@ -39,3 +39,14 @@ class Carry(NamedTuple):
 
     streams: Tensor
     maps: tuple[Tensor, ...]
+
+
+class PendingWrite(NamedTuple):
+    """A write that is left to the next read, which can do both in one pass. See `Carry` for `maps`.
+
+    Unlike a carry's, these streams have their true gradient, so anything may use them.
+    """
+
+    streams: Tensor
+    update: Tensor
+    maps: tuple[Tensor, ...]

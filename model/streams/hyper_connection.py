@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from hydralm.kernels import mhc
-from hydralm.kernels.mhc import Carry
+from hydralm.kernels.mhc import Carry, PendingWrite
 from hydralm.model.inputs import is_autocasting, own_precision
 from hydralm.model.norm import Norm
 from hydralm.model.streams.config import StreamsConfig
+
+Streams = Tensor | PendingWrite
 
 INITIAL_SCALE = 0.01
 # Four streams each start by keeping 87% of themselves: near the identity, yet far from saturation.
@@ -30,6 +32,11 @@ class _Reader(nn.Module):
     def reset_parameters(self) -> None:
         self.norm.reset_parameters()
 
+    def finish_write(self, pending: PendingWrite) -> Tensor:
+        if self.kind == "none":
+            return pending.streams + pending.update.unsqueeze(2)
+        return mhc.finish_write(pending, backend=self.backend)
+
     def _normalization(self) -> mhc.Normalization:
         return mhc.Normalization(self.norm.weight, self.norm.bias, self.norm.eps)
 
@@ -40,6 +47,10 @@ class HyperConnection(_Reader):
     def read(self, streams: Tensor) -> tuple[Tensor, Carry]:
         """The sublayer's normed input [B,T,d], and the carry that `write` needs."""
         return self.norm(streams.squeeze(2)), Carry(streams, ())
+
+    def write_and_read(self, pending: PendingWrite) -> tuple[Tensor, Carry]:
+        """`read`, after the sublayer before this one has left its write undone. This one must do so too."""
+        return self.read(self.finish_write(pending))
 
     def write(self, carry: Carry, update: Tensor) -> Tensor:
         """The streams after the sublayer. Reads no parameter, so that it can be replayed at any time."""
@@ -101,6 +112,12 @@ class DynamicHyperConnection(HyperConnection):
             streams, projection, self._normalization(), iterations=self.iterations, backend=self.backend
         )
 
+    def write_and_read(self, pending: PendingWrite) -> tuple[Tensor, Carry]:
+        projection = mhc.Projection(self.fn, self.base, self.scale)
+        return mhc.write_and_read(
+            pending, projection, self._normalization(), iterations=self.iterations, backend=self.backend
+        )
+
 
 class Collapse(_Reader):
     """From the streams [B,T,n,d] to the finally normed [B,T,d], by their mean."""
@@ -110,6 +127,9 @@ class Collapse(_Reader):
         if self.kind == "none":
             return self.norm(streams.squeeze(2))
         return mhc.collapse(streams, None, self._normalization(), backend=self.backend)
+
+    def write_and_collapse(self, pending: PendingWrite) -> Tensor:
+        return self(self.finish_write(pending))
 
 
 class LearnedCollapse(Collapse):
@@ -130,10 +150,27 @@ class LearnedCollapse(Collapse):
         projection = mhc.Projection(self.fn, self.base, self.scale)
         return mhc.collapse(streams, projection, self._normalization(), backend=self.backend)
 
+    def write_and_collapse(self, pending: PendingWrite) -> Tensor:
+        projection = mhc.Projection(self.fn, self.base, self.scale)
+        return mhc.write_and_collapse(pending, projection, self._normalization(), backend=self.backend)
+
 
 def expand_streams(x: Tensor, config: StreamsConfig) -> Tensor:
     """[B,T,d] to [B,T,n,d]. A copy: with other strides the first sublayer would need a graph of its own."""
     return x.unsqueeze(2).expand(-1, -1, config.count, -1).contiguous()
+
+
+def with_empty_write(streams: Tensor, config: StreamsConfig) -> PendingWrite:
+    """A write that changes nothing. It is like any other to the compiler, so it needs no graph of its own."""
+    batch, length, n, width = streams.shape
+    update, maps = streams.new_zeros(batch, length, width), []
+    if config.kind == "dynamic":
+        post = streams.new_zeros(batch, length, n, dtype=torch.float32)
+        maps = [post, torch.eye(n, dtype=post.dtype, device=post.device).repeat(batch, length, 1, 1)]
+    if not torch.compiler.is_compiling():
+        for tensor in (update, *maps):
+            tensor.requires_grad_(streams.requires_grad)
+    return PendingWrite(streams, update, (maps[0].detach(), *maps) if maps else ())
 
 
 def make_hyper_connection(

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from hydralm.common.comparison import TOLERANCES
 from hydralm.common.torch_internals import compiled_graphs
+from hydralm.kernels import mhc
 from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import (
     checkpoint_activations,
@@ -12,6 +14,7 @@ from hydralm.model.regions import (
     find_regions,
 )
 from hydralm.model.stack import HydraLM
+from hydralm.model.streams import PendingWrite
 from hydralm.model.sublayer import mixer_of
 from tests.support.models import gradients, random_batch, tiny_config, tiny_model
 from tests.support.numerics import assert_close
@@ -71,6 +74,46 @@ def test_the_gpu_kernels_trace_without_a_break():
     compile_model(model, "regional", "aot_eager")
     assert all(grad is not None for grad in gradients(model, random_batch(device=meta)).values())
     assert compiled_graphs() - before == 5
+
+
+@pytest.mark.parametrize(("mode", "graphs"), [("regional", 4), ("full", 1)])
+def test_pending_writes_need_no_graphs_of_their_own(mode, graphs):
+    config, meta = tiny_config("model.pattern=-R-R-", "model.streams.kind=dynamic"), torch.device("meta")
+    with meta:
+        model = HydraLM(config.model, dtype=torch.bfloat16)
+    batch, before = random_batch(device=meta), compiled_graphs()
+    assert isinstance(model.walk(batch.tokens).streams, PendingWrite)
+    compile_model(model, mode, "aot_eager")
+    assert all(grad is not None for grad in gradients(model, batch).values())
+    assert compiled_graphs() - before == graphs
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
+)
+@pytest.mark.parametrize("streams", ["kind=none", "kind=dynamic", "recompute=true"])
+def test_pending_writes_change_no_result(monkeypatch, streams, dtype):
+    overrides = [
+        "model.pattern=-*---",
+        "model.streams={kind:dynamic,sinkhorn_iterations:2}",
+        f"model.streams.{streams}",
+    ]
+    if dtype == torch.float32:  # which only the reference takes
+        overrides.append("kernels.mhc=torch")
+        monkeypatch.setattr(mhc, "fuses_writes", lambda *_: True)
+    model, plain = (tiny_model(*overrides, dtype=dtype) for _ in range(2))
+    plain.may_defer_writes = False
+    batch, tolerance = random_batch(), TOLERANCES[dtype].gradient
+    if not isinstance(model.walk(batch.tokens).streams, PendingWrite):
+        assert dtype == torch.bfloat16
+        pytest.skip("this GPU does not fuse a write with a read")
+    trunk, expected = (each.trunk(batch.tokens, batch.doc_ids) for each in (model, plain))
+    assert_close(trunk.streams, expected.streams, tolerance)
+    torch.testing.assert_close(trunk.maps, expected.maps, rtol=tolerance, atol=0)
+    got, expected = (
+        torch.cat([grad.flatten() for grad in gradients(each, batch).values()]) for each in (model, plain)
+    )
+    assert_close(got, expected, tolerance)
 
 
 def test_full_compilation_makes_one_graph():

@@ -93,7 +93,8 @@ def test_the_backends_that_an_h100_takes_can_be_planned_by_name():
     cuda, triton = (
         planner_for(*sizes, f"kernels.mhc={name}", f"kernels.experts={name}") for name in ("cuda", "triton")
     )
-    assert cuda.memory(4) == triton.memory(4)
+    # Only `cuda` leaves writes pending, and so keeps the first layer's empty one.
+    assert 0 < sum(cuda.memory(4)) - sum(triton.memory(4)) < 0.01 * sum(triton.memory(4))
 
 
 def test_auto_trains_with_the_largest_micro_batch_that_fits(runs, tmp_path):

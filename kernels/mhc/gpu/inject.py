@@ -39,7 +39,8 @@ def inject_forward_kernel(
         else:
             for source in tl.static_range(N):
                 x = load_wide(row(streams, strides, length, token, source) + column, inside)
-                written += load_shares(comb + (index * N + source) * N, N, BLOCK_N) * x
+                # In the order of csrc/mhc_tiles.cuh, whose streams this rebuilds bit for bit.
+                written = tl.fma(load_shares(comb + (index * N + source) * N, N, BLOCK_N), x, written)
         tl.store(out + (index * N + target) * WIDTH + column, written, live)
 
 
