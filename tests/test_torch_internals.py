@@ -82,11 +82,11 @@ def test_a_later_run_gets_its_own_device_mesh():
     program = """
 import torch
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
-from hydralm.common.torch_internals import forget_device_meshes, join_fake_world
+from hydralm.common.torch_internals import fake_world, forget_device_meshes
 for _ in range(2):
-    join_fake_world(2)
-    mesh = init_device_mesh("cpu", (2,))
-    assert DTensor.from_local(torch.ones(2), mesh, [Shard(0)]).detach().device_mesh is mesh
+    with fake_world(2):
+        mesh = init_device_mesh("cpu", (2,))
+        assert DTensor.from_local(torch.ones(2), mesh, [Shard(0)]).detach().device_mesh is mesh
     torch.distributed.destroy_process_group()
     forget_device_meshes()
 """

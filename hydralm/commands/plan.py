@@ -10,7 +10,8 @@ import torch
 from hydralm.commands.arguments import parse
 from hydralm.common.cards import CARDS
 from hydralm.common.files import to_json
-from hydralm.config.schema import with_changes
+
+NETWORK_GB_PER_S = 50.0  # a card of 400 Gbit/s for each GPU
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -18,20 +19,25 @@ def main(arguments: Sequence[str]) -> None:
     add = parser.add_argument
     add("--gpu", type=str.lower, choices=CARDS, help="default: this machine's if it is listed, or else h100")
     add("--ranks", type=int, default=1, metavar="N", help="how many GPUs (default: 1)")
-    add("--node-size", type=int, default=8, metavar="N", help="for parallel.shard=node (default: 8)")
-    add("--link", type=float, metavar="GB/S", help="bandwidth between ranks (default: that within a node)")
+    add("--node-size", type=int, default=8, metavar="N", help="the GPUs of a node (default: 8)")
+    add("--link", type=float, metavar="GB/S", help="bandwidth between ranks (default: the card's)")
+    add("--network", type=float, metavar="GB/S", help="that of a rank between nodes (default: --link, or 50)")
     options, config = parse(parser, arguments)
-    for name in ("ranks", "node_size", "link"):
+    for name in ("ranks", "node_size", "link", "network"):
         if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be greater than 0, not {value}")
-    if config.parallel.shard == "node":
-        config = with_changes(config, {"parallel.shard": min(options.node_size, options.ranks)})
 
     # Megatron takes seconds to import: mistakes come first.
     from hydralm.planning.display import describe
     from hydralm.planning.estimate import estimate
+    from hydralm.planning.traffic import Links
 
-    plan = estimate(config, options.gpu or _local_gpu(), options.ranks, options.link)
+    gpu = options.gpu or _local_gpu()
+    link, network = (
+        options.link or CARDS[gpu].link_gb_per_s,
+        options.network or options.link or NETWORK_GB_PER_S,
+    )
+    plan = estimate(config, gpu, options.ranks, Links(options.node_size, link, network))
     sys.stdout.write(to_json(plan, indent=2) if options.json else describe(plan) + "\n")
 
 

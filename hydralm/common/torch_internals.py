@@ -3,13 +3,14 @@
 The compiler's modules take seconds to import, so each function imports what it needs.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import fx
+from torch.distributed import _functional_collectives
 from torch.utils import _pytree
 
 foreach_copy_ = torch._foreach_copy_
@@ -105,6 +106,19 @@ def trace_training(
     return traced[0]
 
 
+def all_to_all(rows: torch.Tensor, group: torch.distributed.ProcessGroup) -> torch.Tensor:
+    """Of equal chunks. As a functional collective it can be differentiated, compiled and awaited late."""
+    return _functional_collectives.all_to_all_single(rows, None, None, group)
+
+
+def overlap_collectives() -> None:
+    """Make Inductor start each collective as early as it can, and wait for it as late."""
+    from torch._inductor import config
+
+    config.reorder_for_compute_comm_overlap = True
+    config.reorder_for_compute_comm_overlap_passes = ["sink_waits", "raise_comms"]
+
+
 def forget_device_meshes() -> None:
     """DTensor caches its results' layouts, and would give a later run an equal mesh with destroyed groups."""
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
@@ -112,8 +126,13 @@ def forget_device_meshes() -> None:
     _clear_sharding_prop_cache()
 
 
-def join_fake_world(ranks: int) -> None:
-    """Become rank 0 of a process group whose collectives do nothing."""
+@contextmanager
+def fake_world(ranks: int) -> Iterator[None]:
+    """Be rank 0 of a process group that sends nothing. An all-to-all gives back the rows that it is given."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        for device in ("CPU", "CUDA"):  # PyTorch 2.11 would leave the result unwritten
+            library.impl("all_to_all_single", lambda rows, *_: rows.clone(), device)
+        yield

@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 from hydralm.common.settings import require, require_positive
 
+SHARD_NAMES = ("auto", "optimizer", "all", "node")
+
 
 @dataclass(frozen=True)
 class ParallelConfig:
     ep: int = 1  # ranks that split the experts
-    shard: int | str = "all"  # ranks that split each weight: all, node, or a number; 1 replicates
+    # Ranks that split each weight: all, node, or a number; 1 replicates. `optimizer` keeps the weights
+    # whole and splits only their optimizer. `auto` is `optimizer` if that fits, and otherwise `all`.
+    shard: int | str = "all"
 
     def check(self) -> None:
         require_positive("parallel.ep", self.ep)
-        known = self.shard in ("all", "node") if isinstance(self.shard, str) else self.shard > 0
-        require(known, "parallel.shard", self.shard, "must be all, node or a number of ranks")
+        known = self.shard in SHARD_NAMES if isinstance(self.shard, str) else self.shard > 0
+        require(known, "parallel.shard", self.shard, f"must be {', '.join(SHARD_NAMES)} or a number of ranks")

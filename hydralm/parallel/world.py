@@ -1,5 +1,6 @@
 """The ranks of a run, and the few things that they must agree on. One process is a world of one."""
 
+import gc
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -37,6 +38,11 @@ class World:
         """The leader alone writes to the run folder, wandb and the terminal."""
         return self.rank == 0
 
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold the collectives. gloo's run on the host."""
+        return self.device.type == "cuda" and not (self.distributed and dist.get_backend() == "gloo")
+
     def share(self, items: range) -> range:
         """This rank's part of a range whose length the world's size divides."""
         length = len(items) // self.size
@@ -47,12 +53,23 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
+    def max_(self, tensor: Tensor) -> Tensor:
+        if self.distributed:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
     def any(self, *flags: bool) -> list[bool]:
         if not self.distributed:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.int32)
         dist.all_reduce(votes, group=self.hosts)
         return votes.bool().tolist()
+
+    def from_all(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.distributed:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
 
     def from_leader(self, function: Callable[[], T]) -> T:
         """Only the leader calls `function`. Every rank gets its result, or its refusal."""
@@ -124,6 +141,7 @@ def _own_gpu() -> torch.device:
 def _leave() -> None:
     from megatron.core import parallel_state
 
+    gc.collect()  # NCCL waits for every CUDA graph that holds one of its collectives to be freed
     dist.barrier(group=host_group())
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

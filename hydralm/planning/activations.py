@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hydralm.kernels.description import Work
 from hydralm.model.streams.recompute import layers_between_kept_streams
+from hydralm.parallel.capacity import HEADROOM
 from hydralm.planning.graphs import Kernel, Schedule
 from hydralm.planning.tracing import Cost
 
@@ -25,12 +26,13 @@ def checkpointed(cost: Cost) -> Cost:
 
 
 def with_expert_parallelism(cost: Cost) -> Cost:
-    """Each routed row is copied out and back, and both copies are kept."""
-    copies = [Kernel(Work(), 2 * cost.routed)] * 4
+    """Each routed row is copied out and back. The experts keep their rows, and all they keep is padded."""
+    padded = int(HEADROOM * cost.routed)
+    copies = [Kernel(Work(), 2 * padded)] * 2
     forward, backward = (
-        Schedule(half.kernels + copies, half.peak + 3 * cost.routed) for half in (cost.forward, cost.backward)
+        Schedule(half.kernels + copies, half.peak + 3 * padded) for half in (cost.forward, cost.backward)
     )
-    return cost._replace(forward=forward, backward=backward, saved=cost.saved + 2 * cost.routed)
+    return cost._replace(forward=forward, backward=backward, saved=int(HEADROOM * cost.saved) + padded)
 
 
 def activations_of(units: Sequence[Cost], rebuild_streams: bool) -> Activations:

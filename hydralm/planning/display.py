@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from hydralm.common.cards import CARDS
+from hydralm.parallel.layout import Layout
 
 BASES = {
     "calibrated": "an estimate calibrated on one such GPU",
@@ -26,13 +27,12 @@ COLUMNS = (
 
 def describe(plan: Mapping[str, Any]) -> str:
     layout = plan["layout"]
-    ranks = f"{layout['ranks']}: weights sharded over {layout['shard']}, experts split over {layout['ep']}"
     tokens = f"{plan['batch_size']} × {plan['seq_len']} tokens per step"
     batch = f"{tokens}, in micro-batches of {plan['micro_batch_size']}"
     head = {
         "model": f"{plan['model']}: {plan['pattern']}",
         "gpu": f"{CARDS[plan['gpu']].driver_name}, {_size(plan['capacity'])}",
-        "ranks": ranks if layout["ranks"] > 1 else None,
+        "ranks": Layout(**layout).describe() if layout["ranks"] > 1 else None,
         "kernels": _kernels(plan["kernels"]),
         "batch": batch,
     }
@@ -98,8 +98,11 @@ def _speed(plan: Mapping[str, Any]) -> str:
     # The MLP's torch backend is cuBLAS, whose speed is known.
     if any(backend == "torch" and op != "mlp" for op, backend in plan["kernels"].items()):
         lines.append("the torch backends' speed is a rough guess")
-    if plan["layout"]["ranks"] > 1:
-        lines.append(f"on several GPUs it is unmeasured, and assumes links of {plan['link_gb_per_s']:g} GB/s")
+    if (ranks := plan["layout"]["ranks"]) > 1:
+        computing, sending = (1e3 * plan["step_seconds"][part] for part in ("computing", "sending"))
+        network = f", and {plan['network_gb_per_s']:g} between nodes" if ranks > plan["node_size"] else ""
+        lines.append(f"a rank computes for {computing:,.1f} ms per step, and sends for {sending:,.1f} ms")
+        lines.append(f"sending is unmeasured, and assumes links of {plan['link_gb_per_s']:g} GB/s{network}")
     return "\n".join(lines)
 
 

@@ -12,30 +12,36 @@ from hydralm.parallel.layout import plan_layout
 from hydralm.planning.fitting import GIB
 from hydralm.planning.planner import Planner
 from hydralm.planning.speed import CALIBRATED_CARD
+from hydralm.planning.traffic import Links, bytes_by_kind
 from hydralm.planning.weights import state_of
 
 
-def estimate(config: RunConfig, gpu: str, ranks: int, link_gb_per_s: float | None = None) -> dict[str, Any]:
+def estimate(config: RunConfig, gpu: str, ranks: int, links: Links) -> dict[str, Any]:
     """Fills in `config`'s defaults as training on that GPU would. Memory and traffic are one rank's bytes."""
-    card = CARDS[gpu]._replace(link_gb_per_s=link_gb_per_s or CARDS[gpu].link_gb_per_s)
+    card = CARDS[gpu]
     train = config.train
     cap_gib = min(train.memory_cap_gib or card.memory_gib, card.memory_gib)
     capacity = int(cap_gib * GIB)
     automatic = train.micro_batch_size == "auto"
-    layout = plan_layout(config, ranks)
+    layout = plan_layout(config, ranks, min(links.node_size, ranks))
     config = with_defaults(
         with_changes(config, {"train.memory_cap_gib": cap_gib}), torch.device("cuda"), ranks
     )
     plan = Plan.of(config)
     planner = Planner(config, layout, config.kernels)
+    if config.parallel.shard == "auto":
+        planner.shard_unless_it_fits(1 if automatic else plan.micro_batch_size, capacity)
     choices = planner.model.kernel_choices(torch.device("meta"))
 
     def tokens_per_s(rows: int) -> float:
-        return plan.tokens_per_step / planner.step_seconds(rows, card)
+        """Communication is added in full, as if none of it overlapped the computation."""
+        return plan.tokens_per_step / (
+            planner.computing_seconds(rows, card) + planner.sending_seconds(rows, links)
+        )
 
     largest, chosen = planner.largest_micro_batch(capacity), planner.automatic_micro_batch(capacity)
     rows = max(chosen, 1) if automatic else plan.micro_batch_size
-    memory, sent = planner.memory(rows), planner.traffic(rows)
+    memory, sent = planner.memory(rows), bytes_by_kind(planner.traffic(rows))
     model_flops = flops_per_token(planner.model, plan.seq_len)
     regions = _regions(planner, rows, card)
     return {
@@ -46,7 +52,7 @@ def estimate(config: RunConfig, gpu: str, ranks: int, link_gb_per_s: float | Non
         "traced_flops_per_token": sum(region["traced_flops_per_token"] for region in regions.values()),
         "kernels": {op: choice.backend for op, choice in choices.items()},
         "gpu": gpu,
-        "layout": layout._asdict(),
+        "layout": planner.layout._asdict(),
         "steps": plan.steps,
         "seq_len": plan.seq_len,
         "batch_size": plan.batch_size,
@@ -60,8 +66,14 @@ def estimate(config: RunConfig, gpu: str, ranks: int, link_gb_per_s: float | Non
         "tokens_per_s": tokens_per_s(rows),
         "mfu": tokens_per_s(rows) * model_flops / (1e12 * card.tflops * ranks),
         "speed_basis": "calibrated" if gpu == CALIBRATED_CARD else "datasheet",
-        "bytes_sent": sent._asdict() | {"total": sum(sent)},
-        "link_gb_per_s": card.link_gb_per_s,
+        "step_seconds": {
+            "computing": planner.computing_seconds(rows, card),
+            "sending": planner.sending_seconds(rows, links),
+        },
+        "bytes_sent": sent | {"total": sum(sent.values())},
+        "node_size": links.node_size,
+        "link_gb_per_s": links.within_node,
+        "network_gb_per_s": links.between_nodes,
     }
 
 

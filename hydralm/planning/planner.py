@@ -9,15 +9,16 @@ from typing import NamedTuple
 import torch
 
 from hydralm.common.cards import Card
-from hydralm.config.schema import RunConfig
+from hydralm.config.schema import RunConfig, with_changes
 from hydralm.model.config import KernelConfig
 from hydralm.model.regions import find_regions
 from hydralm.model.stack import HydraLM
-from hydralm.parallel.layout import Layout
+from hydralm.parallel.layout import Layout, plan_layout
 from hydralm.planning import speed
 from hydralm.planning.activations import Activations, activations_of, checkpointed, with_expert_parallelism
 from hydralm.planning.tracing import Cost, scalable_rows, trace
-from hydralm.planning.weights import FP32, Traffic, Weights, expert_banks, state_of, traffic_of
+from hydralm.planning.traffic import Links, Transfer, traffic_of
+from hydralm.planning.weights import FP32, Weights, expert_banks, state_of
 from hydralm.training.muon import BATCH_ELEMENTS
 
 # Fitted to an H100: cuBLAS's workspaces and the allocator's small blocks, and what it reserves for a
@@ -52,13 +53,13 @@ class Planner:
         assert config.train.seq_len and config.train.batch_size
         self.config, self.layout = config, layout
         self.seq_len, self.share = config.train.seq_len, config.train.batch_size // layout.ranks
-        self.graphed = on_gpu and config.compile.cuda_graphs and layout.ranks == 1
+        self._wants_graphs = on_gpu and config.compile.cuda_graphs
         with torch.device("meta"):
             self.model = model = HydraLM(config.model, kernels, dtype)
         self.regions = find_regions(model)
-        self.weights = Weights.of(model, dtype, config.optim)
+        self.weights = Weights.of(model, model, config.optim)
         self.member_weights = {
-            name: Weights.of(members[0], dtype, config.optim) for name, members in self.regions.items()
+            name: Weights.of(model, members[0], config.optim) for name, members in self.regions.items()
         }
         self._quantised = [
             master for bank in expert_banks(model) if bank.quantised for master in bank.parameters()
@@ -75,6 +76,15 @@ class Planner:
             )
             for name, members in self.regions.items()
         }
+
+    @property
+    def graphed(self) -> bool:
+        return self._wants_graphs and (self.layout.whole or self.layout.ranks == 1)
+
+    def shard_unless_it_fits(self, rows: int, capacity: float) -> None:
+        """For `parallel.shard=auto`: trade whole weights for FSDP over all ranks. The traces suit both."""
+        if self.layout.ranks > 1 and sum(self.memory(rows)) > USABLE_SHARE * capacity:
+            self.layout = plan_layout(with_changes(self.config, {"parallel.shard": "all"}), self.layout.ranks)
 
     def costs(self, rows: int) -> dict[str, Cost]:
         """Of one member of each region."""
@@ -113,7 +123,7 @@ class Planner:
         fitting = range(min(self.largest_micro_batch(capacity), self.share), 0, -1)
         return next((rows for rows in fitting if self.share % rows == 0), 0)
 
-    def traffic(self, rows: int) -> Traffic:
+    def traffic(self, rows: int) -> list[Transfer]:
         # Routed rows go out and come back in the forward pass, in the backward pass, and in any rerun.
         costs = self.costs(self.share)
         exchanged = sum((6 if name in self.checkpointed else 4) * costs[name].routed for name in self.order)
@@ -127,13 +137,15 @@ class Planner:
             seconds[name] = len(self.regions[name]) * speed.kernel_seconds([*cost.kernels, adding], card)
         return seconds
 
-    def step_seconds(self, rows: int, card: Card) -> float:
-        """Communication is added in full, as if none of it overlapped the computation."""
+    def computing_seconds(self, rows: int, card: Card) -> float:
+        """A step of one rank, if its collectives took no time."""
         whole, rest = divmod(self.share, rows)
         computing = whole * self._micro_batch_seconds(rows, card)
         computing += self._micro_batch_seconds(rest, card) if rest else 0
-        updating = speed.kernel_seconds(speed.update(self.weights, self.layout), card)
-        return computing + updating + speed.link_seconds(sum(self.traffic(rows)), card.link_gb_per_s)
+        return computing + speed.kernel_seconds(speed.update(self.weights, self.layout), card)
+
+    def sending_seconds(self, rows: int, links: Links) -> float:
+        return sum(transfer.seconds(links) for transfer in self.traffic(rows))
 
     def _micro_batch_seconds(self, rows: int, card: Card) -> float:
         costs = self.costs(rows)
@@ -152,9 +164,16 @@ class Planner:
         return max(needs)
 
     def _sharding_buffers(self, rows: int) -> int:
-        """FSDP holds a unit's weights, the next one's and a copy of its gradients, and sums that wait."""
-        if self.layout.ranks == 1:
+        """The buckets' padding, and what FSDP holds while it works on a unit."""
+        layout, weights, members = self.layout, self.weights, self.member_weights.values()
+        if layout.ranks == 1:
             return 0
-        largest = max(weights.dense for weights in self.member_weights.values())
-        waiting = self.layout.shard < self.layout.ranks and rows < self.share
-        return FP32 * (3 * largest + waiting * self.weights.dense // self.layout.shard)
+        sharded = weights.sharded(layout)
+        padding = 2 * FP32 * (layout.shard * weights.bucket_share(layout) - (weights.dense - sharded))
+        if layout.whole:
+            return padding
+        # Its weights, the next one's and a copy of its gradients, beside experts' gradients on their way.
+        unit = max(2 * each.gathered_bytes + FP32 * each.sharded(layout) for each in members)
+        travelling = FP32 * max(each.masters for each in members) // layout.ep * (layout.expert_shard > 1)
+        waiting = layout.shard < layout.ranks and rows < self.share  # sums that the replicas get at the end
+        return padding + unit + travelling + waiting * FP32 * sharded // layout.shard

@@ -1,5 +1,6 @@
 """From kernels to seconds. The constants are measured on an H100, and scaled by datasheet for other cards."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from hydralm.common.cards import Card
@@ -14,7 +15,6 @@ CALIBRATED_CARD = "h100"
 LAUNCH_SECONDS = 5e-6
 # What the host takes for the same, when no CUDA graph replays it.
 HOST_SECONDS = 200e-6
-LINK_SHARE = 0.8  # a guess
 
 # Sweeps over a parameter's fp32 tensors: to zero and measure its gradient, and to update it.
 ADAMW_SWEEPS, MUON_SWEEPS = 9, 24
@@ -48,14 +48,11 @@ def update(weights: Weights, layout: Layout) -> list[Kernel]:
 
 
 def _orthogonalising(weights: Weights, layout: Layout) -> Iterator[Kernel]:
-    """Every rank takes all the dense matrices and its own experts, those of one shape together."""
-    counts = weights.dense_matrices.copy()
+    """Those of one shape go together. Under FSDP every rank takes all the dense matrices."""
+    owners = layout.shard if layout.whole else 1
+    counts = Counter({shape: count / owners for shape, count in weights.dense_matrices.items()})
     counts.update({shape: count // layout.expert_owners for shape, count in weights.expert_matrices.items()})
     for shape, count in counts.items():
         short, long = sorted(shape)
         flops = count * ITERATIONS * 2 * short**2 * (2 * long + short)
-        yield Kernel(Work(flops=flops, launches=MUON_LAUNCHES), 0)
-
-
-def link_seconds(sent: int, gb_per_s: float) -> float:
-    return sent / (1e9 * gb_per_s * LINK_SHARE)
+        yield Kernel(Work(flops=int(flops), launches=MUON_LAUNCHES), 0)

@@ -1,4 +1,4 @@
-"""What a rank holds for a model's weights, and what it sends to the other ranks per step."""
+"""What a rank holds for a model's weights."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -10,8 +10,11 @@ from hydralm.config.optim import OptimConfig
 from hydralm.kernels.mxfp4 import BLOCK
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.mixer import Mixer
-from hydralm.model.roles import roles_of
+from hydralm.model.roles import Role, roles_of
+from hydralm.model.stack import HydraLM
+from hydralm.parallel.buckets import plan_buckets
 from hydralm.parallel.layout import Layout
+from hydralm.parallel.sharding import gathered_by_fsdp
 
 FP32 = 4
 MXFP4 = 1 / 2 + 1 / BLOCK  # bytes a weight, with its block's scale
@@ -29,7 +32,9 @@ def expert_banks(part: nn.Module) -> list[ExpertBank]:
 class Weights(NamedTuple):
     """How many there are of each kind, over all ranks."""
 
-    dense: int
+    shapes: dict[str, torch.Size]  # of the dense parameters
+    roles: dict[str, Role]
+    gathered: dict[str, torch.dtype]  # those of them that FSDP would shard, and the dtypes they travel in
     masters: int  # the experts' that train
     packed_bytes: int  # the copy of the experts that the kernels read, if it is not the masters
     # How many matrices of each shape, (rows, columns), Muon orthogonalises.
@@ -37,12 +42,18 @@ class Weights(NamedTuple):
     expert_matrices: Counter[tuple[int, int]]
 
     @classmethod
-    def of(cls, part: nn.Module, dtype: torch.dtype, optim: OptimConfig) -> "Weights":
+    def of(cls, model: HydraLM, part: nn.Module, optim: OptimConfig) -> "Weights":
+        """`part` is the model, or its embedding, a layer or its head."""
         banks, roles = expert_banks(part), roles_of(part)
         masters = {parameter for bank in banks for parameter in bank.parameters()}
-        cast = 0 if dtype == torch.float32 else dtype.itemsize
+        units = [model.embedding, *model.layers, model.head] if part is model else [part]
+        by_unit = (gathered_by_fsdp(model, unit, masters) for unit in units)
+        dtypes = {parameter: dtype for parameters, dtype in by_unit for parameter in parameters}
+        cast = 0 if model.dtype == torch.float32 else model.dtype.itemsize
         weights = cls(
-            dense=sum(parameter.numel() for parameter in part.parameters() if parameter not in masters),
+            shapes={name: each.shape for name, each in part.named_parameters() if each not in masters},
+            roles=roles,
+            gathered={name: dtypes[each] for name, each in part.named_parameters() if each in dtypes},
             masters=sum(master.numel() for master in masters),
             packed_bytes=sum(int(bank.weight_count * (MXFP4 if bank.quantised else cast)) for bank in banks),
             dense_matrices=Counter(),
@@ -56,13 +67,33 @@ class Weights(NamedTuple):
                     counts[len(range(rows)[section]), columns] += parameter.shape[:-2].numel()
         return weights
 
+    @property
+    def dense(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    @property
+    def gathered_bytes(self) -> int:
+        return sum(self.shapes[name].numel() * dtype.itemsize for name, dtype in self.gathered.items())
+
+    def sharded(self, layout: Layout) -> int:
+        """The dense parameters that FSDP shards. Every rank keeps the others whole."""
+        return 0 if layout.whole else sum(self.shapes[name].numel() for name in self.gathered)
+
+    def bucket_share(self, layout: Layout) -> int:
+        """One rank's chunks of the whole parameters, with their padding."""
+        whole = {
+            name: shape for name, shape in self.shapes.items() if layout.whole or name not in self.gathered
+        }
+        return sum(bucket.chunk for bucket in plan_buckets(whole, self.roles, layout.shard))
+
     def owned(self, layout: Layout) -> int:
         """The parameters that one rank updates."""
         return self.dense // layout.shard + self.masters // layout.expert_owners
 
     def owned_by_muon(self, layout: Layout) -> int:
         return (
-            _size(self.dense_matrices) // layout.shard + _size(self.expert_matrices) // layout.expert_owners
+            size_of_matrices(self.dense_matrices) // layout.shard
+            + size_of_matrices(self.expert_matrices) // layout.expert_owners
         )
 
     def muon_rows(self, layout: Layout) -> int:
@@ -73,7 +104,7 @@ class Weights(NamedTuple):
         return dense // layout.shard + experts // layout.expert_owners
 
 
-def _size(matrices: Counter[tuple[int, int]]) -> int:
+def size_of_matrices(matrices: Counter[tuple[int, int]]) -> int:
     return sum(count * rows * columns for (rows, columns), count in matrices.items())
 
 
@@ -94,40 +125,8 @@ def state_of(weights: Weights, layout: Layout, optim: OptimConfig) -> State:
         + (0 if optim.muon.beta2 is None else weights.muon_rows(layout))
     )
     packed = weights.packed_bytes // layout.expert_owners + gathered
-    return State(weights=FP32 * owned + packed, gradients=FP32 * owned, optimizer=FP32 * moments)
-
-
-class Traffic(NamedTuple):
-    """Bytes that one rank sends in one optimizer step, with ring collectives and balanced routing."""
-
-    dense_weights: int  # all-gather, in each forward and each backward pass
-    dense_gradients: int  # reduce-scatter for each micro-batch; all-reduce over the replicas once
-    expert_weights: int  # all-gather of the packed bytes, once
-    expert_gradients: int  # as for the dense ones
-    tokens: int  # all-to-all, out and back, in each forward and each backward pass
-    muon_updates: int  # all-gather of the dense matrices' updates, once
-
-
-def traffic_of(weights: Weights, layout: Layout, micro_batches: int, exchanged: int) -> Traffic:
-    """`exchanged` is the size of all that one rank gives to all-to-alls in a step."""
-
-    def gathering(shard_bytes: int, ranks: int) -> int:
-        """A reduce-scatter sends as much."""
-        return (ranks - 1) * shard_bytes
-
-    def reducing(shard_bytes: int, shards: int, owners: int) -> int:
-        replicas = layout.ranks // owners
-        return micro_batches * gathering(shard_bytes, shards) + 2 * gathering(
-            shard_bytes // replicas, replicas
-        )
-
-    shard, peers, owners = layout.shard, layout.expert_shard, layout.expert_owners
-    dense, masters = FP32 * weights.dense // shard, FP32 * weights.masters // owners
-    return Traffic(
-        dense_weights=2 * micro_batches * gathering(dense, shard),
-        dense_gradients=reducing(dense, shard, shard),
-        expert_weights=gathering(weights.packed_bytes // owners, peers),
-        expert_gradients=reducing(masters, peers, owners),
-        tokens=gathering(exchanged // layout.ep, layout.ep),
-        muon_updates=gathering(FP32 * _size(weights.dense_matrices) // shard, shard),
-    )
+    sharded = weights.sharded(layout)
+    dense = weights.dense - sharded + sharded // layout.shard
+    masters = weights.masters // layout.expert_owners
+    expert_gradients = weights.masters // layout.ep if layout.whole else masters
+    return State(FP32 * (dense + masters) + packed, FP32 * (dense + expert_gradients), FP32 * moments)

@@ -10,7 +10,7 @@ from hydralm.data import IGNORE_INDEX
 from hydralm.kernels.gradients import accumulate_in_place
 from hydralm.model.mixer import Mixer
 from hydralm.model.stack import HydraLM
-from hydralm.parallel.sharding import micro_batch_of
+from hydralm.parallel.sharding import begin_micro_batch
 from hydralm.parallel.world import World
 from hydralm.training.batches import MicroBatch
 
@@ -38,8 +38,8 @@ class GradientAccumulator:
     def run(self, parts: list[MicroBatch]) -> None:
         self._totals.zero_()
         for part in parts:
-            with micro_batch_of(self.model, last=part is parts[-1]):
-                self._graphs.run(self._forward_and_backward, *part)
+            begin_micro_batch(self.model, last=part is parts[-1])
+            self._graphs.run(self._forward_and_backward, *part)
         self._world.sum_(self._totals)
 
     def _forward_and_backward(self, tokens: Tensor, targets: Tensor, doc_ids: Tensor) -> Values:

@@ -1,16 +1,18 @@
 """The optimizer step: scaling, clipping and the update by role, none of which waits for the GPU."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hydralm.common.torch_internals import foreach_norm, foreach_zero_
+from hydralm.common.torch_internals import foreach_norm
 from hydralm.config.optim import OptimConfig
 from hydralm.model.roles import roles_of
 from hydralm.model.stack import HydraLM
-from hydralm.parallel.tensors import local, shard_count, sharded_like
+from hydralm.parallel.buckets import Share
+from hydralm.parallel.tensors import sharded_like
 from hydralm.parallel.world import World
 from hydralm.training.muon import Matrix, Muon
 from hydralm.training.schedule import Rates
@@ -22,28 +24,25 @@ class Optimizer:
     They are given this rank's plain shards, since one fused kernel cannot mix DTensors of several meshes.
     """
 
-    def __init__(self, model: HydraLM, config: OptimConfig, world: World) -> None:
+    def __init__(
+        self, model: HydraLM, config: OptimConfig, world: World, shares: Mapping[str, Share]
+    ) -> None:
         self.clip_norm = config.clip_norm
         self._world = world
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._shards: dict[str, Tensor] = {}
-        self._grads = []
-        for name, parameter in self._parameters.items():
-            parameter.grad = torch.zeros_like(parameter)  # CUDA graphs accumulate into these addresses
-            self._shards[name] = local(parameter)
-            self._shards[name].grad = grad = local(parameter.grad)
-            self._grads.append(grad)
-        # Each copy of a gradient counts for its share of the norm.
-        shares = [shard_count(parameter) / world.size for parameter in self._parameters.values()]
-        self._norm_shares = torch.tensor(shares, device=world.device)
+        self._shares = shares
+        self._grads = [share.values.grad for share in shares.values()]
+        # Each copy of a gradient counts for its part of the norm.
+        self._norm_weights = torch.tensor(
+            [1 / share.copies for share in shares.values()], device=world.device
+        )
 
         roles, matrices, groups = roles_of(model), [], defaultdict(list)
-        for name, shard in self._shards.items():
+        for name, (shard, whole, _) in shares.items():
             role, multiples = roles[name], config.roles.of(roles[name].kind)
             decay = (config.weight_decay or 0.0) * multiples.weight_decay * role.decays
             if role.kind == "matrix" and config.name == "muon":
                 parts = role.parts if config.muon.split else (slice(None),)
-                matrices.append(Matrix(shard, self._parameters[name], parts, decay))
+                matrices.append(Matrix(shard, whole, parts, decay))
             else:
                 groups[multiples.lr or 0.0, decay].append(shard)
         # Tensors, since numbers would be frozen into a CUDA graph: Muon's rates, then each group's own.
@@ -67,16 +66,13 @@ class Optimizer:
         values = [*rates, *(rates.lr * multiple for multiple in self._lr_multiples)]
         self._rates.copy_(torch.tensor(values, pin_memory=self._rates.is_cuda), non_blocking=True)
 
-    def zero_grad(self) -> None:
-        foreach_zero_(self._grads)
-
     def step(self, loss: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Apply gradients that were summed over `tokens`, unless they or the loss are not finite.
 
         Returns the norm of their mean before clipping, and whether the update was applied.
         """
         squares = torch.stack(foreach_norm(self._grads)).square()
-        norm = self._world.sum_((squares * self._norm_shares).sum()).sqrt() / tokens
+        norm = self._world.sum_((squares * self._norm_weights).sum()).sqrt() / tokens
         healthy = (norm + loss).isfinite()
         clipping = (norm / self.clip_norm).clamp(min=1.0) if self.clip_norm else torch.ones_like(norm)
         # The protocol of torch.amp.GradScaler: the update's own kernel does the division and the skip.
@@ -88,12 +84,12 @@ class Optimizer:
         return norm, healthy
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors, by parameter name and sharded as it is."""
+        """The live tensors, by parameter name. Each rank has only those of its own shares."""
         states = {**self.adamw.state, **(self.muon.state if self.muon else {})}
         return {
-            f"{name}.{key}": tensor if key == "step" else sharded_like(parameter, tensor)
-            for name, parameter in self._parameters.items()
-            for key, tensor in states[self._shards[name]].items()
+            f"{name}.{key}": tensor if key == "step" else sharded_like(share.whole, tensor)
+            for name, share in self._shares.items()
+            for key, tensor in states[share.values].items()
         }
 
 

@@ -14,30 +14,33 @@ from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import checkpoint_activations, compile_model
 from hydralm.model.stack import HydraLM, derived_seed
 from hydralm.model.streams import stream_health
+from hydralm.parallel.data_parallel import DataParallel
 from hydralm.parallel.layout import Layout
 from hydralm.parallel.sharding import Weights, materialise
 from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.source import MODEL_PREFIX
 from hydralm.training.accumulation import GradientAccumulator
-from hydralm.training.batches import micro_batches
+from hydralm.training.batches import MicroBatch, micro_batches
 from hydralm.training.clock import Clock
 from hydralm.training.optimizer import Optimizer
 from hydralm.training.schedule import rates_at
 
 
 class Trainer:
-    """`config` has its defaults filled in."""
+    """`config` has its defaults filled in. Several ranks need the `parallel` that `materialise` gave."""
 
-    def __init__(self, model: HydraLM, config: RunConfig, world: World) -> None:
+    def __init__(
+        self, model: HydraLM, config: RunConfig, world: World, parallel: DataParallel | None = None
+    ) -> None:
         self.model = model
         self.config = config
         self.plan = Plan.of(config)
         self.world = world
-        self.optimizer = Optimizer(model, config.optim, world)
-        # FSDP's hooks and the experts' dispatch run on the host, which a replay would leave out.
-        capturable = world.device.type == "cuda" and not world.distributed
-        self._graphs = CUDAGraphRunner(enabled=config.compile.cuda_graphs and capturable)
+        self.parallel = parallel or DataParallel(model, world)
+        self.optimizer = Optimizer(model, config.optim, world, self.parallel.shares)
+        self._others_moments = self.parallel.placeholders(self.optimizer.state())
+        self._graphs = CUDAGraphRunner(enabled=config.compile.cuda_graphs and self.parallel.capturable)
         self.accumulator = GradientAccumulator(model, world, self._graphs)
         self.clock = Clock(model.device)
         self._mixers = model.mixers
@@ -47,15 +50,13 @@ class Trainer:
     def step(self, batch: Batch) -> dict[str, Tensor | float]:
         """Train on this rank's share of a batch. The tensors that come back may still be on their way."""
         self.steps_done += 1
-        self._seed_the_step()
-        self.optimizer.zero_grad()
-        self.accumulator.run(micro_batches(batch, self.plan.micro_batch_size, self.model.device))
+        self._accumulate(micro_batches(batch, self.plan.micro_batch_size, self.model.device))
         self.clock.lap("time/passes")
 
         self._drop_stale_graphs()
         rates = rates_at(self.steps_done, self.config.optim, self.plan)
         self.optimizer.set_rates(rates)
-        values = self._graphs.run(self._update)
+        values = self._graphs.run(self._update) if self.world.capturable else self._update()
         self.clock.lap("time/optimizer")
         return {**values, "lr": rates.lr}
 
@@ -64,6 +65,8 @@ class Trainer:
         if self.model.config.streams.kind == "none":  # then there may be no kernel at all to capture
             return _over_layers(mixer.health() for mixer in self._mixers)
         part = micro_batches(batch, self.plan.micro_batch_size, self.model.device)[0]
+        if self.parallel.capacities.sizes:  # outside a step, expert parallelism waits for the host
+            return self.measure_health(part.tokens, part.doc_ids)
         return self._graphs.run(self.measure_health, part.tokens, part.doc_ids)
 
     def measure_health(self, tokens: Tensor, doc_ids: Tensor) -> Values:
@@ -76,8 +79,8 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint holds. The schedule, random state and data position follow from its step."""
         weights = {MODEL_PREFIX + name: tensor for name, tensor in self.model.state_dict().items()}
-        moments = {f"optimizer.{name}": tensor for name, tensor in self.optimizer.state().items()}
-        return weights | moments
+        moments = self.optimizer.state() | self._others_moments
+        return weights | {f"optimizer.{name}": tensor for name, tensor in moments.items()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.load_into(self.state())
@@ -88,6 +91,18 @@ class Trainer:
         self.steps_done = step
         self._refresh_mixers()
         self._drop_stale_graphs()
+
+    def _accumulate(self, parts: list[MicroBatch]) -> None:
+        """It takes another try if expert parallelism had too little room for the tokens."""
+        capacities, complete = self.parallel.capacities, False
+        while not complete:
+            self._seed_the_step()
+            self.parallel.zero_grad()
+            with capacities.checked_later():
+                self.accumulator.run(parts)
+            sizes, complete = capacities.sizes, capacities.sufficed()
+            if capacities.sizes != sizes:
+                self._graphs.forget()
 
     def _seed_the_step(self) -> None:
         """No layer of ours draws random numbers, but one that does repeats them after a resume."""
@@ -100,7 +115,9 @@ class Trainer:
     def _update(self) -> Values:
         totals = self.accumulator
         tokens = totals.tokens.clamp(min=1)
+        self.parallel.reduce_gradients()
         grad_norm, applied = self.optimizer.step(totals.loss, tokens)
+        self.parallel.gather_weights()
         with torch.no_grad():
             metrics = [mixer.after_step(totals.stats.get(mixer), tokens, applied) for mixer in self._mixers]
         self._refresh_mixers()
@@ -143,7 +160,7 @@ def build_trainer(
         cap_gib = min(total_gib, config.train.memory_cap_gib or total_gib)
         torch.cuda.set_per_process_memory_fraction(cap_gib / total_gib)
         torch.cuda.reset_peak_memory_stats()
-    materialise(model, world, layout, config.seed, weights)
+    parallel = materialise(model, world, layout, config.seed, weights)
     compile_model(model, config.compile.mode)
     checkpoint_activations(model, config.train.recompute)
-    return Trainer(model, config, world)
+    return Trainer(model, config, world, parallel)

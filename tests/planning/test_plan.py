@@ -1,13 +1,16 @@
 """`hydralm plan`, and `train.micro_batch_size=auto`."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 
 from hydralm.cli import main
 from hydralm.common.errors import UserError
+from hydralm.config.schema import with_changes
 from hydralm.model.costs import size_of
+from hydralm.planning import fitting
 from hydralm.planning.fitting import GIB
 from hydralm.planning.planner import USABLE_SHARE
 from hydralm.runs.folder import RunFolder
@@ -61,6 +64,27 @@ def test_nodes_and_links_are_options(plan):
     fast, slow = plan(*arguments), plan(*arguments, "--link", "0.01")
     assert fast["layout"]["shard"] == 4
     assert slow["tokens_per_s"] < fast["tokens_per_s"] / 2
+
+
+def test_only_what_crosses_nodes_takes_the_network(plan):
+    def sending(ranks, network):
+        arguments = [*SMALLEST, "parallel.shard=optimizer", "--ranks", ranks, "--network", network, "--json"]
+        return plan(*arguments)["step_seconds"]["sending"]
+
+    assert sending("8", "1") == sending("8", "50") < sending("16", "50") < sending("16", "1")
+
+
+def test_auto_keeps_the_weights_whole_if_they_fit(plan):
+    overrides = ["model.pattern=-", "parallel.shard=auto", "kernels=torch", "compile.cuda_graphs=false"]
+    planner = planner_for(*overrides, ranks=2, dtype=torch.float32)
+    needed = sum(planner.memory(planner.config.train.micro_batch_size))
+    for share, whole in ((1.01, True), (0.99, False)):
+        config = with_changes(planner.config, {"train.memory_cap_gib": share * needed / USABLE_SHARE / GIB})
+        with mock.patch.object(fitting, "SMALL_SHARE", 0):
+            assert fitting.fitting_layout(config, planner.layout, torch.device("cpu")).whole == whole
+    arguments = [*SMALLEST, "parallel.shard=auto", "--ranks", "2"]
+    assert "2: whole weights" in plan(*arguments)
+    assert "2: weights sharded by FSDP2" in plan(*arguments, "train.memory_cap_gib=0.1")
 
 
 def test_a_plan_takes_the_architecture_of_init_from(plan, runs, tmp_path):

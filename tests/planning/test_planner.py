@@ -88,7 +88,7 @@ def test_memory_is_what_a_pass_through_every_layer_holds(checkpointing):
 def test_compiling_keeps_less_and_saves_time():
     eager, fused = (planner_for("model.pattern=-", f"compile={mode}") for mode in ("none", "regional"))
     assert fused.memory(ROWS).activations < eager.memory(ROWS).activations
-    assert fused.step_seconds(4, CARDS["h100"]) < eager.step_seconds(4, CARDS["h100"])
+    assert fused.computing_seconds(4, CARDS["h100"]) < eager.computing_seconds(4, CARDS["h100"])
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 16, 37])
@@ -101,7 +101,7 @@ def test_the_largest_micro_batch_fits_and_the_next_does_not(compiled, rows):
 
 def test_a_shorter_last_micro_batch_is_timed_at_its_own_size(compiled):
     card = CARDS["rtx3060"]
-    two_even, uneven, three = (compiled.step_seconds(rows, card) for rows in (6, 11, 4))
+    two_even, uneven, three = (compiled.computing_seconds(rows, card) for rows in (6, 11, 4))
     assert uneven == pytest.approx(two_even, rel=0.02)
     assert three > 1.05 * uneven
 

@@ -1,24 +1,28 @@
 """The bytes that a plan says a rank holds and sends, against a real trainer in a fake process group."""
 
 import collections
-from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hydralm.common.torch_internals import fake_world
 from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.mixers.moe import MoE
 from hydralm.model.regions import checkpoint_activations
-from hydralm.model.stack import meta_model
+from hydralm.model.stack import HydraLM
+from hydralm.parallel.capacity import HEADROOM, Capacities
+from hydralm.parallel.experts import ShardedBank
 from hydralm.parallel.layout import plan_layout
 from hydralm.parallel.sharding import materialise
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World, join_world
 from hydralm.planning.planner import Planner
+from hydralm.planning.traffic import bytes_by_kind
 from hydralm.planning.weights import Weights, state_of
 from hydralm.training.trainer import Trainer
 from tests.planning.support import SEQ_LEN, filled_config
@@ -31,16 +35,6 @@ EXTRAS = [
     TWO_WIDTHS,
     "model.embedding={tied:true,skip:M,ngram_orders:[2],ngram_rows:64}",
 ]
-
-
-@contextmanager
-def world_of(ranks):
-    if ranks == 1:
-        yield World(CPU)
-        return
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    with join_world(CPU) as world:
-        yield world
 
 
 class Wire(TorchDispatchMode):
@@ -57,25 +51,25 @@ class Wire(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         if op.namespace == "_c10d_functional" and "allgather" in name:
             self.sent["allgather"] += result.nbytes - tensors[0].nbytes
+        elif op.namespace == "_c10d_functional" and "alltoall" in name:
+            self.sent["alltoall"] += result.nbytes - result.nbytes // len(arguments[1])
         elif op.namespace == "c10d":
             group = next(leaf for leaf in arguments if isinstance(leaf, torch.ScriptObject))
             ranks, size = dist.ProcessGroup.unbox(group).size(), sum(tensor.nbytes for tensor in tensors)
-            # A gather or a scatter is given a shard and the whole, and an all-to-all two wholes.
-            shares = {"allgather": 1 / (ranks + 1), "reducescatter": 1 / (ranks + 1)}
-            shares |= {"allreduce": 2 / ranks, "alltoall": 1 / (2 * ranks)}
+            # A gather or a scatter is given a shard and the whole.
+            shares = {"allgather": 1 / (ranks + 1), "reducescatter": 1 / (ranks + 1), "allreduce": 2 / ranks}
             (kind,) = (kind for kind in shares if kind in name)
             self.sent[kind] += (ranks - 1) * shares[kind] * size
-            if kind == "alltoall":
-                tensors[0].copy_(tensors[1])
         return result
 
 
-def trainer_for(config, world):
-    model = meta_model(config.model, config.kernels, CPU)
-    weights = Weights.of(model, torch.float32, config.optim)
-    materialise(model, world, plan_layout(config, world.size), config.seed)
+def trainer_for(config, world, dtype=torch.float32):
+    with torch.device("meta"):
+        model = HydraLM(config.model, config.kernels, dtype)
+    weights = Weights.of(model, model, config.optim)
+    parallel = materialise(model, world, plan_layout(config, world.size, node_size=4), config.seed)
     checkpoint_activations(model, config.train.recompute)
-    return Trainer(model, config, world), weights
+    return Trainer(model, config, world, parallel), weights
 
 
 def bytes_of(tensors):
@@ -100,6 +94,8 @@ def test_one_rank_holds_what_the_plan_says(overrides):
     "overrides",
     [
         ["parallel.shard=1"],
+        ["parallel.shard=optimizer", "optim=muon"],
+        ["parallel.shard=optimizer", "parallel.ep=2"],
         ["parallel.shard=all", "optim=muon"],
         ["parallel.shard=4", "parallel.ep=2", "train.recompute=[moe]"],
         ["model.pattern=E-F", TWO_WIDTHS, "parallel.shard=4", "parallel.ep=2", "train.recompute=[moe_F]"],
@@ -109,20 +105,26 @@ def test_one_rank_holds_what_the_plan_says(overrides):
 def test_one_of_eight_ranks_holds_and_sends_what_the_plan_says(overrides):
     sizes = ["model.pattern=E-E", "model.moe.experts=8", "model.streams.kind=none"]
     config = filled_config(*sizes, "train.batch_size=24", "train.micro_batch_size=1", *overrides, ranks=8)
-    layout = plan_layout(config, 8)
-    with world_of(8) as world:
-        trainer, weights = trainer_for(config, world)
-        gradients = bytes_of(parameter.grad for parameter in trainer.model.parameters())
-        with Wire() as wire:
-            trainer.step(random_batch(3, SEQ_LEN, device=CPU))
+    layout, batch = plan_layout(config, 8, node_size=4), random_batch(3, SEQ_LEN, device=CPU)
+    with fake_world(8), join_world(CPU) as world:
+        trainer, weights = trainer_for(config, world, torch.bfloat16)
+        banks = trainer.model.modules_of(ShardedBank)
+        masters = {master for bank in banks for master in bank.parameters()}
+        gradients = bytes_of(each.grad for each in trainer.model.parameters() if each not in masters)
+        gradients += bytes_of(total for bank in banks for total in bank.totals)
+        for moe in trainer.model.modules_of(MoE):  # as balanced routing would leave them
+            moe.experts.exchange_capacity = round(HEADROOM * SEQ_LEN * moe.config.top_k / layout.ep)
+        with Wire() as wire, mock.patch.object(Capacities, "sufficed", return_value=True):
+            trainer.step(batch)
 
     assert state_of(weights, layout, config.optim).gradients == gradients
-    sent = Planner(config, layout, config.kernels, torch.float32).traffic(1)
+    sent = bytes_by_kind(Planner(config, layout, config.kernels).traffic(1))
     planned = {
-        "allgather": sent.dense_weights + sent.expert_weights + sent.muon_updates,
-        "reduced": sent.dense_gradients + sent.expert_gradients,
-        "alltoall": sent.tokens,
+        "allgather": sent["dense_weights"] + sent["expert_weights"] + sent["muon_updates"],
+        "reduced": sent["dense_gradients"] + sent["expert_gradients"],
     }
     wire.sent["reduced"] = wire.sent["reducescatter"] + wire.sent["allreduce"]
-    # The plan leaves out the step's few totals, and the counts that go ahead of the tokens.
+    # The plan leaves out the step's few totals.
     assert planned == pytest.approx({kind: wire.sent[kind] for kind in planned}, rel=0.002)
+    # And the gates and ids that go with the rows.
+    assert sent["tokens"] == pytest.approx(wire.sent["alltoall"], rel=0.04)

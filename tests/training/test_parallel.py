@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from hydralm.common.cuda_graphs import Captured
 from hydralm.common.settings import SettingError
 from hydralm.config.defaults import with_defaults
 from hydralm.config.overrides import load_config
@@ -40,8 +41,14 @@ MODELS = {
     "frozen": ["model.pattern=*E", "model.moe.weights=mxfp4_frozen", "init_from={home}/bf16"],
 }
 RECOMPUTED = ["train.recompute=[mamba,m2rnn,attention,moe,mlp]", "model.streams.recompute=true"]
+WHOLE = "parallel.shard=optimizer"
 LAYOUTS = {
     "replicated": (2, "mxfp4", ["parallel.shard=1", "train.micro_batch_size=1"]),
+    "whole": (2, "mxfp4", [WHOLE, "train.micro_batch_size=1"]),
+    "whole-parts": (2, "parts", [WHOLE, "parallel.ep=2", "train.micro_batch_size=1"]),
+    "whole-delayed": (2, "delayed", [WHOLE]),
+    "whole-frozen": (2, "frozen", [WHOLE]),
+    "whole-on-nodes": (4, "mxfp4", [WHOLE]),
     "sharded": (2, "mxfp4", ["train.micro_batch_size=1", *RECOMPUTED]),
     "experts": (2, "mxfp4", ["parallel.ep=2", *RECOMPUTED]),
     "sharded-bf16": (2, "bf16", []),
@@ -81,9 +88,11 @@ def run_rank(rank, ranks, runs, jobs, prepare):
 
 def run_ranks(ranks, runs, jobs, prepare=None):
     jobs = [(free_port(), job) for job in jobs]
-    children = [
-        PROCESSES.Process(target=run_rank, args=(r, ranks, runs, jobs, prepare)) for r in range(ranks)
-    ]
+    start = PROCESSES.Process
+    return exit_codes([start(target=run_rank, args=(r, ranks, runs, jobs, prepare)) for r in range(ranks)])
+
+
+def exit_codes(children):
     try:
         for child in children:
             child.start()
@@ -231,25 +240,54 @@ def test_sizes_that_do_not_divide_are_refused(overrides, message):
         with_defaults(config, torch.device("cpu"), 6)
 
 
-def train_under_nccl(port, runs, job):
-    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+ON_GPU = [
+    *COMMON,
+    "device=cuda",
+    "compile=none",
+    "optim=muon",
+    "model.pattern=-ME",
+    "train.seq_len=256",  # so that one token which rounding sends to another expert hardly counts
+    "train.micro_batch_size=1",
+]
+# For each backend, the layouts' overrides and whether they replay CUDA graphs. FSDP on a GPU needs NCCL.
+GPU_LAYOUTS = {
+    "gloo": {"whole": ([WHOLE], True), "experts": ([WHOLE, "parallel.ep=2"], False)},
+    "nccl": {
+        "whole": ([WHOLE], True),
+        "experts": ([WHOLE, "parallel.ep=2"], True),
+        "sharded": (["parallel.shard=all"], False),
+    },
+}
+
+
+def share_the_gpu(rank, backend, runs, jobs):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    runs.train(*job)
+    # NCCL refuses two ranks of one host on one GPU. As two hosts, they talk through the loopback interface.
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_IB_DISABLE="1")
+    replays, replay = [], Captured.replay
+    Captured.replay = lambda graph: replays.append(None) or replay(graph)
+    for port, job, graphed in jobs:
+        dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        replays.clear()
+        runs.train(*job)
+        assert bool(replays) == graphed
 
 
 @pytest.mark.gpu
-def test_the_sharded_path_under_nccl_matches_the_plain_one(runs, tmp_path):
-    overrides = [*COMMON, "device=cuda", "optim=muon", "model.pattern=MER"]
-    child = multiprocessing.get_context("spawn").Process(
-        target=train_under_nccl, args=(free_port(), runs, (tmp_path / "sharded", *overrides))
-    )
-    child.start()
-    runs.train(tmp_path / "plain", *overrides)
-    child.join(400)
-    assert child.exitcode == 0
-    runs.train(rewound(tmp_path / "sharded", tmp_path / "resumed"), *overrides)
-    for name in ("sharded", "resumed"):
+@pytest.mark.parametrize("backend", GPU_LAYOUTS)
+def test_two_ranks_on_one_gpu_match_one_process(runs, tmp_path, backend):
+    runs.train(tmp_path / "plain", *ON_GPU)
+    jobs = [
+        (free_port(), (tmp_path / name, *ON_GPU, *overrides), graphed)
+        for name, (overrides, graphed) in GPU_LAYOUTS[backend].items()
+    ]
+    spawn = multiprocessing.get_context("spawn").Process
+    assert exit_codes([spawn(target=share_the_gpu, args=(r, backend, runs, jobs)) for r in range(2)]) == [
+        0,
+        0,
+    ]
+    runs.train(rewound(tmp_path / "whole", tmp_path / "resumed"), *ON_GPU)
+    for name in (*GPU_LAYOUTS[backend], "resumed"):
         for key, tolerance in (("loss", 1e-3), ("grad_norm", 2e-2)):  # bf16, with sums in another order
-            assert column(tmp_path / name, key) == pytest.approx(
-                column(tmp_path / "plain", key), rel=tolerance
-            )
+            expected = column(tmp_path / "plain", key)
+            assert column(tmp_path / name, key) == pytest.approx(expected, rel=tolerance), name
