@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["check_doc_ids", "document_starts", "ids_from_cu_seqlens"]
+__all__ = ["PADDING_ID", "check_doc_ids", "document_starts", "ids_from_cu_seqlens"]
+
+PADDING_ID = torch.iinfo(torch.int32).min  # a document like any other, but routers do not count its tokens
 
 
 def check_doc_ids(doc_ids: Tensor | None, like: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hydralm.common.torch_internals import UnroundedBuffers
+from hydralm.kernels.documents import PADDING_ID
 from hydralm.model.roles import Role
 
 __all__ = ["Router", "Routing"]
@@ -39,7 +40,7 @@ class Router(UnroundedBuffers):
     def parameter_roles(self) -> dict[str, Role]:
         return {"weight": Role("router")}
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Routing | None]:
+    def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> tuple[Tensor, Tensor, Routing | None]:
         """Expert ids and gates, both [batch, seq, top_k], for x [batch, seq, width]."""
         logits = F.linear(x, self.weight.to(x.dtype))
         scores = logits.to(torch.promote_types(x.dtype, torch.float32)).sigmoid()
@@ -52,12 +53,15 @@ class Router(UnroundedBuffers):
             return expert_ids, gates, None
 
         picked = expert_ids[..., None] == torch.arange(len(self.bias), device=x.device)
-        load = picked.sum((1, 2), dtype=scores.dtype)
         shares = _normalise(scores)
+        if doc_ids is not None:
+            real = (doc_ids != PADDING_ID)[..., None]
+            picked, shares = picked & real[..., None], shares * real
+        load = picked.sum((1, 2), dtype=scores.dtype)
         aux_loss = scores.new_zeros(())
         if self.aux_weight:
             # Each sequence is balanced alone, so the loss does not depend on who shares its micro-batch.
-            excess = load * (len(self.bias) / (self.top_k * x.shape[1]))
+            excess = load * (len(self.bias) / load.sum(1, keepdim=True).clamp(min=1))
             aux_loss = self.aux_weight * (excess * shares.sum(1)).sum()
         return expert_ids, gates, Routing(aux_loss, load.sum(0), torch.special.entr(shares.detach()).sum())
 

@@ -104,6 +104,10 @@ class DataConfig(SourceConfig):
             for index, source in enumerate(self.blend)
         }
 
+    @property
+    def has_conversations(self) -> bool:
+        return any(source.kind == "chat" for source in self.sources().values())
+
     def source_names(self) -> list[str]:
         """For the metrics of a blend: each source's file name or kind, with its place if two share it."""
         names = [Path(s.path or str(s.kind)).name.partition(".")[0] for s in self.sources().values()]

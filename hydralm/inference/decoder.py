@@ -36,6 +36,7 @@ class Decoder:
         sampling: Sampling,
         *,
         compile: bool = False,
+        state: list[Any] | None = None,  # an earlier decoder's to go on from, for prompts of one length
     ) -> None:
         self.model = model
         self.prompts = prompts
@@ -43,7 +44,7 @@ class Decoder:
         self.max_tokens = max_tokens
         self.steps_done = 0
         slots = max(map(len, prompts)) + max_tokens
-        self._state = model.new_state(len(prompts), slots + -slots % CACHE_MULTIPLE)
+        self._state = state or model.new_state(len(prompts), slots + -slots % CACHE_MULTIPLE)
         self._draws = _draws(sampling.seed, len(prompts), max_tokens).to(model.device)
         self._position = torch.zeros(1, dtype=torch.int64, device=model.device)
         self._tokens = self._position.new_zeros(len(prompts), 1)

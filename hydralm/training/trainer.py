@@ -41,7 +41,8 @@ class Trainer:
         self.optimizer = Optimizer(model, config.optim, world, self.parallel.shares)
         self._others_moments = self.parallel.placeholders(self.optimizer.state())
         self._graphs = CUDAGraphRunner(enabled=config.compile.cuda_graphs and self.parallel.capturable)
-        self.accumulator = GradientAccumulator(model, world, self._graphs)
+        masked = config.task.name is not None or config.data.has_conversations
+        self.accumulator = GradientAccumulator(model, world, self._graphs, masked)
         self.clock = Clock(model.device)
         self._mixers = model.mixers
         self._captured_for: list[Hashable] = []

@@ -5,6 +5,7 @@ import torch
 
 from hydralm.config.defaults import with_defaults
 from hydralm.data import IGNORE_INDEX
+from hydralm.kernels.documents import PADDING_ID
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.regions import compile_model
 from hydralm.model.roles import roles_of
@@ -54,6 +55,28 @@ def test_uneven_micro_batches_give_the_same_gradient_while_the_clip_acts(rule):
     unclipped, _ = accumulate(5, "model.m2rnn.clip=null")
     name = "layers.2.mixer.module.state_weight"
     assert relative_error(whole[name], unclipped[name]) > 0.05
+
+
+@pytest.mark.parametrize("size", [5, 2])
+def test_masks_and_padding_leave_the_auxiliary_loss_a_mean_over_the_real_tokens(size):
+    overrides = ["model.pattern=*E", "model.moe.balance=aux_loss", "model.moe.aux_weight=1", "data=parity"]
+    trainer, model, batch = make_trainer(*overrides), build(tiny_config(*overrides)), host_batch()
+    lengths = [5, 24, 11, 24, 17]
+    batch.targets[:, :4] = IGNORE_INDEX
+    for row, length in enumerate(lengths):
+        batch.targets[row, length:], batch.doc_ids[row, length:] = IGNORE_INDEX, PADDING_ID
+    scored = (batch.targets != IGNORE_INDEX).sum()
+    rows = [model.loss(*(t[None, i, :n].to(DEVICE) for t in batch[:3])) for i, n in enumerate(lengths)]
+    aux_loss = sum(routing.aux_loss for _, (routing,) in rows) / sum(lengths)
+    (sum(loss for loss, _ in rows) / scored + aux_loss).backward()
+
+    trainer.accumulator.run(micro_batches(batch, size, DEVICE))
+    for name, parameter in trainer.model.named_parameters():
+        assert_close(parameter.grad / scored, model.get_parameter(name).grad, 1e-4, name)
+    (stats,) = trainer.accumulator.stats.values()
+    assert torch.equal(stats.load, sum(routing.load for _, (routing,) in rows))
+    assert_close(stats.entropy, sum(routing.entropy for _, (routing,) in rows), 1e-5)
+    assert_close(stats.aux_loss / scored, aux_loss, 1e-5)
 
 
 def test_a_step_is_adamw_on_the_clipped_mean_gradient():
