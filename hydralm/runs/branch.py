@@ -11,6 +11,7 @@ from hydralm.common.settings import parse_settings, require
 from hydralm.config.overrides import flatten, is_overridden
 from hydralm.config.schema import RunConfig, with_changes
 from hydralm.data.order import Stage
+from hydralm.parallel.world import World
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.resume import DEFAULTED, resumed
 from hydralm.runs.source import Source, open_source
@@ -41,8 +42,8 @@ class Fork:
         return self.tokens + (step - self.step) * tokens_per_step
 
 
-def open_trunk(path: str) -> Source:
-    trunk = open_source(path)
+def open_trunk(path: str, world: World) -> Source:
+    trunk = open_source(path, world)
     fix = "is an export, which has no optimizer state or data position; use init_from"
     require(trunk.checkpoint is not None, "branch_from", path, fix)
     return trunk

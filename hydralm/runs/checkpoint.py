@@ -1,9 +1,10 @@
 """Checkpoints: atomic, checksummed, and written behind the training loop's back.
 
-`torch.distributed.checkpoint` writes them as safetensors. Its default format keeps an index in a
-pickle, and loading that could run code.
+`torch.distributed.checkpoint` divides the tensors between the ranks, in safetensors files. Its default format
+keeps an index in a pickle, and loading that could run code.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -12,8 +13,9 @@ import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -27,11 +29,14 @@ from hydralm.common.files import checksum, require_known_format, sync, to_json, 
 from hydralm.common.locks import Lock, file_lock
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World, host_group
+from hydralm.runs.shards import THREADS, ShardWriter
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 KEEP = "keep"  # an empty file that saves its checkpoint from pruning
-FILE_BYTES = 2**30  # the writer holds a whole file in memory
+SUSPECT = "suspect"  # an empty file that makes pruning verify its checkpoint first
+ALONE = World(torch.device("cpu"))
+UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -63,19 +68,59 @@ class Checkpoint:
         draft.rename(folder / self.path.name)
         sync(folder)
 
-    def damage(self) -> str | None:
-        """What is wrong with the files, or None if they are as they were written."""
+    def damage(self, world: World = ALONE) -> str | None:
+        """What is wrong with the files, or None if they are as they were written. The ranks divide them."""
+        expected = world.from_leader(self._checksums_to_verify)
+        if isinstance(expected, str):
+            return expected
+
+        def fault(name: str) -> str | None:
+            try:
+                return None if checksum(self.path / name) == expected[name] else f"{name} fails its checksum"
+            except OSError as error:
+                return _unreadable(error)
+
+        with ThreadPoolExecutor(THREADS) as threads:
+            own = list(threads.map(fault, list(expected)[world.rank :: world.size]))
+        if any(own):
+            with suppress(OSError):  # a disk's own errors change no modification time
+                (self.path / SUSPECT).touch()
+        return min((fault for faults in world.from_all(own) for fault in faults if fault), default=None)
+
+    def _checksums_to_verify(self) -> dict[str, str] | str:
+        """By name, with the largest file first. Or else the damage that shows without reading a file."""
         try:
-            manifest = json.loads((self.path / MANIFEST).read_text(encoding="utf-8"))
-            require_known_format(self.path, manifest["format_version"], FORMAT_VERSION)
+            manifest = self._manifest()
             step, expected = manifest["step"], dict(manifest["sha256"])
-            found = _checksums(self.path)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            return f"it cannot be read ({type(error).__name__}: {error})"
-        for name in sorted(expected.keys() | found.keys()):
-            if expected.get(name) != found.get(name):
-                return f"{name} {'fails its checksum' if name in found else 'is missing'}"
-        return None if step == self.step else f"it holds step {step}"
+            sizes = {file.name: file.stat().st_size for file in self.path.glob("*.safetensors")}
+            if name := min(expected.keys() ^ sizes.keys(), default=None):
+                return f"{name} is {'not in the manifest' if name in sizes else 'missing'}"
+        except UNREADABLE as error:
+            return _unreadable(error)
+        if step != self.step:
+            return f"it holds step {step}"
+        return {name: expected[name] for name in sorted(sizes, key=lambda name: -sizes[name])}
+
+    def _manifest(self) -> dict[str, Any]:
+        manifest = json.loads((self.path / MANIFEST).read_text(encoding="utf-8"))
+        require_known_format(self.path, manifest["format_version"], FORMAT_VERSION)
+        return manifest
+
+    def stamps(self) -> tuple[str | None, str]:
+        """As it was saved, and as it is now. They differ if anything has written to it in between."""
+        try:
+            manifest = self._manifest()
+            now = _stamp(self.path, manifest["step"], manifest["sha256"])
+            return manifest.get("stamp") if manifest["step"] == self.step else None, now
+        except UNREADABLE as error:
+            return None, _unreadable(error)
+
+    def set_aside(self) -> None:
+        """Rename a damaged one, which is then neither resumed from nor pruned."""
+        name = f"damaged-{self.path.name}"
+        taken = len(list(self.path.parent.glob(f"{name}*")))
+        aside = self.path.rename(self.path.with_name(f"{name}-{taken + 1}" if taken else name))
+        console.print(f"warning: the damaged checkpoint {self.path.name} is kept as {aside}.")
 
     def hold(self, holding: ExitStack) -> None:
         """Keep it from being pruned until `holding` closes. It may be gone already: check `damage` next."""
@@ -119,19 +164,21 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
 
-def latest_checkpoint(folder: Path, holding: ExitStack | None = None) -> Checkpoint | None:
+def latest_checkpoint(
+    folder: Path, holding: ExitStack | None = None, world: World = ALONE
+) -> Checkpoint | None:
     """The newest sound checkpoint. Damaged ones are named and passed over.
 
     A run that is still training does not prune it for as long as `holding` is open.
     """
-    checkpoints = list_checkpoints(folder)
+    checkpoints = world.from_leader(lambda: list_checkpoints(folder))
     for checkpoint in checkpoints:
         if holding is not None:
             checkpoint.hold(holding)
-        if (damage := checkpoint.damage()) is None:
+        if (damage := checkpoint.damage(world)) is None:
             return checkpoint
-        if not checkpoint.path.exists():  # it has just been pruned, so there is a newer one
-            return latest_checkpoint(folder, holding)
+        if not world.from_leader(checkpoint.path.exists):  # it has just been pruned, so there is a newer one
+            return latest_checkpoint(folder, holding, world)
         console.print(f"warning: passing over the damaged checkpoint {checkpoint.path}: {damage}.")
     if checkpoints:
         raise UserError(
@@ -146,8 +193,8 @@ class CheckpointWriter:
     def __init__(self, folder: Path, keep: int, world: World) -> None:
         self.folder = folder
         self.keep = keep
-        self._leads = world.leads
-        self._group = host_group() if world.distributed else None
+        self._world = replace(world, hosts=host_group()) if world.distributed else world
+        self._verified: dict[Checkpoint, str] = {}  # each with the stamp that it had then
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._staged: dict[str, Tensor] = {}
@@ -177,51 +224,41 @@ class CheckpointWriter:
         self.wait()
 
     def _write(self, step: int, permanent: bool) -> None:
-        final = self.folder / f"step-{step:08d}"
-        draft = _hidden(final)
+        final = Checkpoint(self.folder / f"step-{step:08d}")
+        draft, group = _hidden(final.path), self._world.hosts
+        writer = ShardWriter(draft, lambda checksums: _commit(final, checksums, permanent))
         try:
-            draft.mkdir(parents=True, exist_ok=True)
-            writer = dcp.HuggingFaceStorageWriter(
-                str(draft), _file_numbers(self._staged), save_distributed=True
-            )
             with _dcp_errors():
-                dcp.save(
-                    self._staged,
-                    storage_writer=writer,
-                    process_group=self._group,
-                    no_dist=self._group is None,
-                )
-            if not self._leads:
-                return
-            manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": _checksums(draft)}
-            write_atomically(draft / MANIFEST, to_json(manifest, indent=2))
-            if permanent:
-                (draft / KEEP).touch()
-            sync(draft)
-            if final.exists():  # a damaged one, which the run passed over and has now reached again
-                _set_aside(final)
-            draft.rename(final)
-            sync(self.folder)
+                dcp.save(self._staged, storage_writer=writer, process_group=group, no_dist=group is None)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             raise UserError(
-                f"Cannot write {final}: {error.strerror or error}. The earlier checkpoints are intact: "
+                f"Cannot write {final.path}: {error.strerror or error}. The earlier checkpoints are intact: "
                 "free some space, and run the same command to resume."
             ) from None
-        self._prune(step)
+        for checkpoint, stamp in self._world.from_leader(lambda: list(self._in_doubt(step))):
+            if checkpoint.damage(self._world) is None:
+                self._verified[checkpoint] = stamp
+            elif self._world.leads:
+                checkpoint.set_aside()
+        if self._world.leads:
+            self._prune(step)
+
+    def _older(self, step: int) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in list_checkpoints(self.folder) if checkpoint.step < step]
+
+    def _in_doubt(self, step: int) -> Iterator[tuple[Checkpoint, str]]:
+        """Those to verify before pruning, which must neither delete a damaged one nor count on it."""
+        older = self._older(step)
+        for checkpoint in older if len(older) >= self.keep else ():
+            if not checkpoint.permanent:
+                saved, now = checkpoint.stamps()
+                if now not in (saved, self._verified.get(checkpoint)):
+                    yield checkpoint, now
 
     def _prune(self, step: int) -> None:
-        """Delete sound checkpoints that are older than the `keep` newest. Damaged ones are never deleted."""
-        older = [checkpoint for checkpoint in list_checkpoints(self.folder) if checkpoint.step < step]
-        if len(older) < self.keep:
-            return
-        sound = []
-        for checkpoint in older:
-            if checkpoint.permanent or checkpoint.damage() is None:
-                sound.append(checkpoint)
-            else:
-                _set_aside(checkpoint.path)
-        for checkpoint in (each for each in sound[self.keep - 1 :] if not each.permanent):
+        """Delete the checkpoints that are older than the `keep` newest."""
+        for checkpoint in (each for each in self._older(step)[self.keep - 1 :] if not each.permanent):
             with file_lock(checkpoint.path / MANIFEST) as lock:
                 if lock is Lock.BUSY:  # another process is reading it, so a later save prunes it
                     continue
@@ -230,26 +267,31 @@ class CheckpointWriter:
             shutil.rmtree(hidden)
 
 
+def _commit(final: Checkpoint, checksums: dict[str, str], permanent: bool) -> None:
+    draft = _hidden(final.path)
+    manifest = {"format_version": FORMAT_VERSION, "step": final.step, "sha256": checksums}
+    stamp = _stamp(draft, final.step, checksums)
+    write_atomically(draft / MANIFEST, to_json(manifest | {"stamp": stamp}, indent=2))
+    if permanent:
+        (draft / KEEP).touch()
+    sync(draft)
+    draft.rename(final.path)
+    sync(final.path.parent)
+
+
+def _stamp(folder: Path, step: int, checksums: dict[str, str]) -> str:
+    """Changes with the manifest, and with the name, size or modification time of any other file."""
+    stats = {file.name: file.stat() for file in folder.iterdir() if file.name not in (MANIFEST, KEEP)}
+    versions = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+    return hashlib.sha256(json.dumps([step, checksums, versions], sort_keys=True).encode()).hexdigest()
+
+
 def _hidden(path: Path) -> Path:
     return path.with_name(f".{path.name}")
 
 
-def _set_aside(path: Path) -> None:
-    taken = len(list(path.parent.glob(f"damaged-{path.name}*")))
-    aside = path.rename(path.with_name(f"damaged-{path.name}" + (f"-{taken + 1}" if taken else "")))
-    console.print(f"warning: the damaged checkpoint {path.name} is kept as {aside}.")
-
-
-def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    numbers, filled = {}, 0
-    for name, tensor in tensors.items():
-        numbers[name] = 1 + filled // FILE_BYTES
-        filled += tensor.numel() * tensor.element_size()
-    return numbers
-
-
-def _checksums(folder: Path) -> dict[str, str]:
-    return {path.name: checksum(path) for path in sorted(folder.glob("*.safetensors"))}
+def _unreadable(error: Exception) -> str:
+    return f"it cannot be read ({type(error).__name__}: {error})"
 
 
 @contextmanager

@@ -17,7 +17,15 @@ from hydralm.data import Tokenizer
 from hydralm.model.config import ModelConfig
 from hydralm.model.mixers.moe import MoEConfig
 from hydralm.model.registry import load_plugins
-from hydralm.runs.checkpoint import MANIFEST, Checkpoint, is_checkpoint, latest_checkpoint, list_checkpoints
+from hydralm.parallel.world import World
+from hydralm.runs.checkpoint import (
+    ALONE,
+    MANIFEST,
+    Checkpoint,
+    is_checkpoint,
+    latest_checkpoint,
+    list_checkpoints,
+)
 from hydralm.runs.export import is_export, read_export
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.pretrained import download, is_hub_name, is_pretrained, read_pretrained
@@ -53,15 +61,15 @@ class Source:
         return f"{self.path}" + ("" if self.step is None else f" at step {self.step:,}")
 
 
-def open_source(path: str | Path) -> Source:
-    """An export, a checkpoint, or a run at its newest sound checkpoint."""
+def open_source(path: str | Path, world: World = ALONE) -> Source:
+    """An export, a checkpoint, or a run at its newest sound checkpoint, which the ranks verify together."""
     load_plugins()
     if is_hub_name(path):
         path = download(str(path))
     folder, checkpoint = _run_and_checkpoint(Path(path).expanduser())
     if folder.started:
         with ExitStack() as holding:
-            source = _open_run(folder, checkpoint, holding)
+            source = _open_run(folder, checkpoint, holding, world)
             # The run may still be training. It keeps the checkpoint while the weights can be asked for.
             weakref.finalize(source.read_weights, holding.pop_all().close)
         return source
@@ -91,18 +99,18 @@ def _run_and_checkpoint(path: Path) -> tuple[RunFolder, Checkpoint | None]:
     return RunFolder(path), None
 
 
-def _open_run(folder: RunFolder, checkpoint: Checkpoint | None, holding: ExitStack) -> Source:
+def _open_run(folder: RunFolder, checkpoint: Checkpoint | None, holding: ExitStack, world: World) -> Source:
     config = folder.read_config()
     if checkpoint is not None:
         checkpoint.hold(holding)
-        if not checkpoint.path.exists():
+        if not world.from_leader(checkpoint.path.exists):
             names = ", ".join(each.path.name for each in reversed(list_checkpoints(folder.checkpoints)))
             raise UserError(
                 f"{checkpoint.path} does not exist. The run's checkpoints are: {names or 'none'}."
             )
-        if damage := checkpoint.damage():
+        if damage := checkpoint.damage(world):
             raise UserError(f"The checkpoint {checkpoint.path} is damaged: {damage}.")
-    checkpoint = checkpoint or latest_checkpoint(folder.checkpoints, holding)
+    checkpoint = checkpoint or latest_checkpoint(folder.checkpoints, holding, world)
     if checkpoint is None:
         raise UserError(f"{folder.path} has no checkpoint yet.")
     config.model.check()

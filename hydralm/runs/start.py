@@ -6,15 +6,17 @@ from dataclasses import replace
 from hydralm.common.errors import UserError
 from hydralm.common.settings import require
 from hydralm.config.schema import RunConfig, with_changes
+from hydralm.parallel.world import World
 from hydralm.runs.branch import branched, open_trunk
+from hydralm.runs.checkpoint import ALONE
 from hydralm.runs.resume import corpus_overrides, names_corpus
 from hydralm.runs.source import Source, adopt_architecture, open_source
 
 
-def open_start(config: RunConfig) -> Source | None:
+def open_start(config: RunConfig, world: World = ALONE) -> Source | None:
     if config.branch_from:
-        return open_trunk(config.branch_from)
-    return open_source(config.init_from) if config.init_from else None
+        return open_trunk(config.branch_from, world)
+    return open_source(config.init_from, world) if config.init_from else None
 
 
 def starting_from(config: RunConfig, source: Source | None, overridden: Collection[str]) -> RunConfig:

@@ -3,6 +3,7 @@
 from hydralm.common.console import console
 from hydralm.config.defaults import Plan
 from hydralm.config.schema import RunConfig
+from hydralm.parallel.world import World
 from hydralm.runs.checkpoint import Checkpoint, list_checkpoints
 from hydralm.training.schedule import last_step_at_peak
 
@@ -12,13 +13,15 @@ def step_kept_before_decay(config: RunConfig) -> int | None:
     return last_step_at_peak(config.optim, Plan.of(config)) if kept else None
 
 
-def checkpoint_to_extend(newest: Checkpoint, recorded: RunConfig, config: RunConfig) -> Checkpoint:
+def checkpoint_to_extend(
+    newest: Checkpoint, recorded: RunConfig, config: RunConfig, world: World
+) -> Checkpoint:
     plan = Plan.of(recorded)
     peak = last_step_at_peak(recorded.optim, plan)
     if recorded.optim.schedule != "wsd" or config.train.steps == plan.steps or newest.step <= peak:
         return newest
-    for checkpoint in list_checkpoints(newest.path.parent):
-        if checkpoint.step <= peak and checkpoint.damage() is None:
+    for checkpoint in world.from_leader(lambda: list_checkpoints(newest.path.parent)):
+        if checkpoint.step <= peak and checkpoint.damage(world) is None:
             return checkpoint
     console.print(
         f"warning: there is no checkpoint from before the decay began at step {peak:,}, so the learning rate "

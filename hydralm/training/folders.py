@@ -1,12 +1,14 @@
-"""Locking a run's folder, and getting it ready for a launch. Only the leader does either."""
+"""Locking a run's folder, and getting it ready for a launch. Only the leader writes to it."""
 
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import takewhile
 
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.config.schema import RunConfig
-from hydralm.runs.checkpoint import Checkpoint, latest_checkpoint
+from hydralm.parallel.world import World
+from hydralm.runs.checkpoint import Checkpoint, latest_checkpoint, list_checkpoints
 from hydralm.runs.folder import RunFolder
 from hydralm.training.extension import step_kept_before_decay
 from hydralm.training.setup import Setup
@@ -16,12 +18,21 @@ def placed(setup: Setup, folder: RunFolder) -> Setup:
     return replace(setup, config=replace(setup.config, run_dir=str(folder.path)))
 
 
-def reopen_folder(config: RunConfig, locks: ExitStack) -> tuple[RunFolder | None, Checkpoint | None]:
-    if not config.run_dir or not (folder := RunFolder(config.run_dir)).path.exists():
+def reopen_folder(
+    config: RunConfig, locks: ExitStack, world: World
+) -> tuple[RunFolder | None, Checkpoint | None]:
+    """Every rank calls this, since they verify the checkpoint together."""
+
+    def lock() -> RunFolder | None:
+        if not config.run_dir or not (folder := RunFolder(config.run_dir)).path.exists():
+            return None
+        locks.enter_context(folder.locked())
+        return folder
+
+    if (folder := world.from_leader(lock)) is None:
         return None, None
-    locks.enter_context(folder.locked())
-    checkpoint = latest_checkpoint(folder.checkpoints)
-    if checkpoint is None and folder.finished:
+    checkpoint = latest_checkpoint(folder.checkpoints, world=world)
+    if checkpoint is None and world.from_leader(lambda: folder.finished):
         raise UserError(f"{folder.path} holds a finished run without its checkpoints. Change run_dir.")
     return folder, checkpoint
 
@@ -40,6 +51,8 @@ def begin_folder(
         folder.write(config, setup.record)
         setup.corpus.tokenizer.save(folder.path)
     else:
+        for passed_over in takewhile(lambda each: each != newest, list_checkpoints(folder.checkpoints)):
+            passed_over.set_aside()
         if newest is None:  # this refuses to replace a user's file, so it comes first
             setup.corpus.tokenizer.save(folder.path)
         elif setup.checkpoint and setup.checkpoint != newest:

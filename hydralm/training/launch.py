@@ -49,7 +49,7 @@ def train(request: Request) -> dict[str, Any]:
         closing(Precompiler(world)) as precompiler,
     ):
         # A folder that exists is locked first. A new one is made only once the run has passed its checks.
-        folder, checkpoint = world.from_leader(lambda: reopen_folder(request.config, locks))
+        folder, checkpoint = reopen_folder(request.config, locks, world)
         setup = set_up(request, checkpoint, world, precompiler)
         model = meta_model(setup.config.model, setup.config.kernels, world.device)
         _require_room(model, world)

@@ -14,7 +14,7 @@ from hydralm.runs.branch import Fork
 from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.resume import refusal, require_no_shorter, resumed
-from hydralm.runs.source import Source, open_source
+from hydralm.runs.source import Source
 from hydralm.runs.start import open_start, require_corpus, starting_from
 from hydralm.tasks import Task
 from hydralm.training.branching import as_joined, fork_of, in_steps, joining_changes, with_position
@@ -55,7 +55,7 @@ def origin_of(
     """`checkpoint` is the newest in the run's own folder."""
     if checkpoint is not None:
         return _resuming(asked, overridden, checkpoint, world)
-    source = _at_the_leaders_checkpoint(open_start(asked), world)
+    source = open_start(asked, world)
     require_corpus(asked, source, overridden)
     record: dict[str, Any] = {"wandb_id": secrets.token_hex(6), "ranks": world.size}
     asked = starting_from(asked, source, overridden)
@@ -85,13 +85,5 @@ def _resuming(asked: RunConfig, overridden: Collection[str], newest: Checkpoint,
         asked = in_steps(asked, fork)
     config = with_defaults(asked, world.device, world.size)
     require_no_shorter(config, recorded)
-    checkpoint = world.from_leader(lambda: checkpoint_to_extend(newest, recorded, config))
+    checkpoint = checkpoint_to_extend(newest, recorded, config, world)
     return Origin(asked, record, Tokenizer.load(folder.path), checkpoint, fork=fork)
-
-
-def _at_the_leaders_checkpoint(source: Source | None, world: World) -> Source | None:
-    """A run that is still training may have saved again while the ranks were opening it."""
-    if source is None:
-        return None
-    checkpoint = world.from_leader(lambda: source.checkpoint)
-    return source if checkpoint is None or checkpoint == source.checkpoint else open_source(checkpoint.path)

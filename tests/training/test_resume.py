@@ -14,7 +14,7 @@ import torch
 
 from hydralm.cli import main
 from hydralm.common.errors import UserError
-from hydralm.runs import checkpoint
+from hydralm.runs import checkpoint, shards
 from hydralm.runs.folder import RunFolder
 from hydralm.training.trainer import Trainer
 from tests.support.runs import PROCESSES, assert_same_run, column, write_corpus
@@ -153,7 +153,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoints(runs, copied, monkeypatch):
     def full(*args, **kwargs):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("safetensors.torch.save", full)
+    monkeypatch.setattr(shards, "_header", full)
     with pytest.raises(UserError, match="No space left on device"):
         runs.train(copied, *SETTINGS, "train.steps=12")
     assert checkpoint_names(copied) == ["step-00000004", "step-00000006"]

@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +19,6 @@ from hydralm.parallel.world import World
 from hydralm.runs import checkpoint as checkpoints
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.source import open_source
-from hydralm.training import origin
 from tests.support.runs import assert_same_run, column, write_corpus
 
 SETTINGS = ("model.pattern=-", "checkpoint.every=3", "checkpoint.before_decay=false")
@@ -248,13 +246,6 @@ def test_a_checkpoint_that_is_pruned_as_it_is_opened_gives_way_to_the_newer(run,
     monkeypatch.setattr(checkpoints.Checkpoint, "hold", too_late)
     assert open_source(run).checkpoint.step == 9
     assert "damaged" not in capsys.readouterr().err
-
-
-def test_every_rank_starts_from_the_leaders_checkpoint(run):
-    leaders = open_source(run)
-    save_again(run, 9)
-    world = SimpleNamespace(from_leader=lambda _: leaders.checkpoint)
-    assert origin._at_the_leaders_checkpoint(open_source(run), world).step == 6
 
 
 @pytest.fixture
