@@ -7,6 +7,7 @@ import enum
 import errno
 import fcntl
 import os
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from pathlib import Path
 POLL_SECONDS = 0.05
 # As from Lustre without `flock`, NFS without its lock daemon, and some FUSE file systems.
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Lock(enum.Enum):
@@ -41,6 +43,11 @@ def file_lock(
         yield lock
     finally:
         os.close(descriptor)
+
+
+def node_name() -> str:
+    """The reach of a local lock. Containers on different nodes may share a host name, but not Linux's id."""
+    return f"{socket.gethostname()}/{BOOT_ID.read_text().strip() if BOOT_ID.exists() else ''}"
 
 
 def _attempt(descriptor: int, mode: int, per_process: bool) -> Lock:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from typing import Any
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.files import checksum, sync
-from hydralm.common.locks import Lock, file_lock
+from hydralm.common.locks import Lock, file_lock, node_name
 
 # Raise this when the files change, and also when the same input would now give other tokens.
 FORMAT_VERSION = 1
@@ -121,7 +120,7 @@ def _locked(folder: Path) -> Iterator[bool]:
 
 
 def _draft_prefix(folder: Path) -> str:
-    return f"{folder.name}.partial-{digest(socket.gethostname())[:8]}-"
+    return f"{folder.name}.partial-{digest(node_name())[:8]}-"
 
 
 def _clear_remains(folder: Path, locked: bool) -> None:
@@ -134,8 +133,6 @@ def _clear_remains(folder: Path, locked: bool) -> None:
 
 
 def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
-    if folder.exists() and _facts_if_whole(folder) is None:
-        shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=_draft_prefix(folder), dir=folder.parent) as private:
         # The temporary folder is the owner's alone; one made inside it has the usual permissions.
         draft = Path(private) / "draft"
@@ -146,6 +143,10 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         for file in draft.iterdir():
             sync(file)
+        # A damaged entry goes only now, in one step: another node may have mended it in the meantime.
+        if folder.exists() and _facts_if_whole(folder) is None:
+            with suppress(FileNotFoundError):
+                folder.rename(Path(private) / "damaged")
         try:
             draft.rename(folder)
         except OSError:

@@ -20,6 +20,7 @@ import yaml
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.files import require_known_format, to_json, write_atomically
+from hydralm.common.leases import lease
 from hydralm.common.locks import Lock, file_lock
 from hydralm.common.version import __version__
 from hydralm.config.overrides import to_run_config
@@ -28,6 +29,7 @@ from hydralm.data.tokenizer import SPEC_FILE, VOCABULARY_FILE
 from hydralm.runs.checkpoint import is_checkpoint, list_checkpoints
 
 FORMAT_VERSION = 1
+LEASE = ".hydralm-lease"
 MAX_NAME = 56  # characters of a folder's name, each of which may take 4 of the 255 bytes
 # The statuses of a run that reached its last step.
 COMPLETE = ("finished", "diverged")
@@ -58,7 +60,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self, must_be_new: bool = False) -> Iterator[None]:
-        """Hold the folder against other processes. The system lets go if this one is killed."""
+        """Hold the folder against other processes, on any node, until this one leaves or is killed."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir={self.path} is a file. Name a folder.")
         if is_checkpoint(self.path) and self.path.parent.name == self.checkpoints.name:
@@ -67,11 +69,12 @@ class RunFolder:
         taken = UserError(f"Another process is training in {self.path}. Stop it, or change run_dir.")
         self.path.mkdir(parents=True, exist_ok=True)
         with file_lock(self.path / ".lock", per_process=True) as lock:
-            if lock is Lock.BUSY or (must_be_new and self.started):
+            if lock is Lock.BUSY:
                 raise taken
-            if lock is Lock.UNSUPPORTED:
-                console.print(f"warning: {self.path} has no file locks. Start no other run in this folder.")
-            yield
+            with lease(self.path / LEASE, locked=lock is Lock.HELD) as held:
+                if not held or (must_be_new and self.started):
+                    raise taken
+                yield
 
     @property
     def started(self) -> bool:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hydralm.common import locks
 from hydralm.common.errors import UserError
 from hydralm.data import DataConfig, cache, prepare, sources, tokenizing
 from tests.data.support import VOCAB_SIZE, json_lines, stored_texts, stories, write
@@ -124,7 +125,7 @@ def test_without_working_locks_two_builders_agree_on_one_entry(tmp_path, monkeyp
     def build(entry):
         write(entry / "part", "slow")
         if not failure:
-            monkeypatch.setattr(cache.socket, "gethostname", lambda: "another node")
+            monkeypatch.setattr(locks, "BOOT_ID", write(tmp_path / "boot", "another node of the same name"))
         store.entry("tokens", "key", lambda _: {"by": "fast"})
         assert (entry / "part").exists()
         return {"by": "slow"}
@@ -133,6 +134,18 @@ def test_without_working_locks_two_builders_agree_on_one_entry(tmp_path, monkeyp
     store = cache.Cache(tmp_path / "cache")
     folder, facts = store.entry("tokens", "key", build)
     assert facts == {"by": "fast"} and token_entries(tmp_path) == [folder]
+
+
+def test_an_entry_that_looks_damaged_to_one_node_stays_while_that_node_builds(tmp_path, monkeypatch):
+    def build(entry):
+        monkeypatch.undo()
+        assert (folder / "part").exists()
+        return {"by": "second"}
+
+    store = cache.Cache(tmp_path / "cache")
+    folder, _ = store.entry("tokens", "key", lambda entry: {"by": write(entry / "part", "first").name})
+    monkeypatch.setattr(cache, "_facts_if_whole", lambda _: None)  # as under NFS's cache of missing names
+    assert store.entry("tokens", "key", build) == (folder, {"by": "part"})
 
 
 def test_an_old_draft_of_another_host_is_cleared_away(tmp_path):

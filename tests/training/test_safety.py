@@ -13,11 +13,12 @@ import yaml
 
 from hydralm import UserError
 from hydralm.cli import main
+from hydralm.common import leases
 from hydralm.experiments import sweep
 from hydralm.experiments.jobs import Job
 from hydralm.parallel.world import World
 from hydralm.runs import checkpoint as checkpoints
-from hydralm.runs.folder import RunFolder
+from hydralm.runs.folder import LEASE, RunFolder
 from hydralm.runs.source import open_source
 from tests.support.runs import assert_same_run, column, write_corpus
 
@@ -260,9 +261,40 @@ def no_locks(monkeypatch):
 def test_without_locks_a_run_warns_and_trains(runs, original, no_locks, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     runs.train("run", *SETTINGS, "train.take_turns=true", "checkpoint.keep=1")
-    assert capsys.readouterr().err.count("has no file locks") == 2
+    assert capsys.readouterr().err.count("has no file locks") == 1
     assert_same_run("run", original)
     assert len(list(Path("run/checkpoints").iterdir())) == 1
+
+
+@pytest.fixture
+def another_node(monkeypatch):
+    """Call it to move there. Locks of one process never meet, just as the local ones of two nodes."""
+    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.05)
+    return lambda: monkeypatch.setattr(leases, "node_name", lambda: "another node")
+
+
+def test_where_locks_are_local_a_second_node_is_refused_and_deletes_nothing(
+    runs, run, another_node, monkeypatch
+):
+    monkeypatch.setattr(leases, "MISSED_RENEWALS", 2000)
+    (draft := run / "checkpoints/.step-00000009").mkdir()
+    with RunFolder(run).locked():
+        another_node()
+        with pytest.raises(UserError, match="Another process"):
+            runs.train(run, *SETTINGS, "train.steps=9")
+        assert draft.exists() and (run / LEASE).exists()
+    assert not (run / LEASE).exists()
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_killed_job_leaves_its_folder_free_and_only_another_node_waits(run, another_node, capsys, moved):
+    with RunFolder(run).locked():
+        left = (run / LEASE).read_bytes()
+    (run / LEASE).write_bytes(left)
+    if moved:
+        another_node()
+    with RunFolder(run).locked():
+        assert ("Waiting up to" in capsys.readouterr().err) == moved
 
 
 def test_without_locks_a_sweep_runs_and_a_pruned_checkpoint_is_named(hydralm, jobs_end_as, run, no_locks):
