@@ -1,4 +1,4 @@
-"""scripts/train.slurm, with stand-ins for Slurm's commands."""
+"""scripts/train.slurm, with stand-ins for Slurm's commands, torchrun and a rank."""
 
 import os
 import signal
@@ -11,8 +11,10 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "train.slurm"
 STAND_INS = {
     "scontrol": 'echo "scontrol $*" >> calls; printf "first\\nsecond\\n"',
     "scancel": 'echo "scancel $*" >> calls; kill -TERM "$(cat srun.pid)"',
-    "srun": """echo "srun $*" >> calls; echo $$ > srun.pid
-        trap 'sleep 0.2; echo saved >> calls; exit 143' TERM
+    "srun": 'echo $$ > srun.pid; exec "$@"',
+    "torchrun": """echo "torchrun $*" >> calls; trap 'echo "30 s are left" >> calls' TERM
+        rank; exit $?""",
+    "rank": """trap 'sleep 0.2; echo saved >> calls; exit 143' TERM
         echo started; for _ in $(seq "$TICKS"); do sleep 0.05; done""",
 }
 
