@@ -41,6 +41,16 @@ def test_graphs_are_counted_and_their_limit_lifts():
     assert torch_internals.compiled_graphs() - before == 10
 
 
+def test_the_compiler_is_seen_while_it_compiles_and_not_while_its_code_runs():
+    def backend(graph, _):
+        seen.append(torch_internals.compiler_is_running())
+        return lambda *inputs: seen.append(torch_internals.compiler_is_running()) or graph(*inputs)
+
+    seen = []
+    torch.compile(lambda x: 3 * x, backend=backend)(torch.ones(2))
+    assert seen == [True, False]
+
+
 def test_the_compilers_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     assert torch_internals.compiler_cache_folder() == tmp_path

@@ -3,6 +3,8 @@
 The compiler's modules take seconds to import, so each function imports what it needs.
 """
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -52,6 +54,13 @@ def compiled_graphs() -> int:
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"]
+
+
+def compiler_is_running() -> bool:
+    """Whether any thread is in Dynamo, Inductor or Triton's compiler. Backward passes have their own."""
+    compilers = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler.compiler")
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_globals.get("__name__") in compilers for frame in frames)
 
 
 def compiler_cache_folder() -> Path:
@@ -117,6 +126,16 @@ def overlap_collectives() -> None:
 
     config.reorder_for_compute_comm_overlap = True
     config.reorder_for_compute_comm_overlap_passes = ["sink_waits", "raise_comms"]
+
+
+def process_groups() -> list[torch.distributed.ProcessGroup]:
+    """All that this rank belongs to."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def collectives_started(group: torch.distributed.ProcessGroup) -> int:
+    """By this rank. The replays of a CUDA graph do not count."""
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
 def forget_device_meshes() -> None:

@@ -37,14 +37,17 @@ from hydralm.training.summary import outcome_of, results_of
 from hydralm.training.tracking import Tracker
 from hydralm.training.trainer import Trainer, build_trainer
 from hydralm.training.validation import try_benchmarks, validate
+from hydralm.training.watchdog import Watchdog
 
 LEAST_BYTES_PER_PARAMETER = 12  # an fp32 weight, its gradient and one moment
 
 
 def train(request: Request) -> dict[str, Any]:
     """Run or resume, and return the summary."""
+    request.config.parallel.check()
     with (
         join_world(pick_device(request.config.device)) as world,
+        Watchdog(world, request.config.parallel.timeout_seconds) as watchdog,
         ExitStack() as locks,
         closing(Precompiler(world)) as precompiler,
     ):
@@ -54,7 +57,7 @@ def train(request: Request) -> dict[str, Any]:
         model = meta_model(setup.config.model, setup.config.kernels, world.device)
         _require_room(model, world)
         folder = world.from_leader(lambda: begin_folder(setup, folder, checkpoint, locks))
-        return _run(placed(setup, folder), model, folder, world, precompiler)
+        return _run(placed(setup, folder), model, folder, world, precompiler, watchdog)
 
 
 def _require_room(model: HydraLM, world: World) -> None:
@@ -73,7 +76,12 @@ def _require_room(model: HydraLM, world: World) -> None:
 
 
 def _run(
-    setup: Setup, model: HydraLM, folder: RunFolder, world: World, precompiler: Precompiler
+    setup: Setup,
+    model: HydraLM,
+    folder: RunFolder,
+    world: World,
+    precompiler: Precompiler,
+    watchdog: Watchdog,
 ) -> dict[str, Any]:
     config = setup.config
     size, choices = size_of(model), model.kernel_choices(world.device)
@@ -94,16 +102,24 @@ def _run(
     graphs_before = compiled_graphs()
     summary: dict[str, Any] = {"status": "failed"}
     try:
-        with explaining_out_of_memory(config), StopRequest() as stop, ExitStack() as locks:
+        with (
+            explaining_out_of_memory(config),
+            StopRequest() as stop,
+            ExitStack() as locks,
+            watchdog.during("stepping"),
+        ):
             weights = setup.source.read_weights if setup.source and not setup.checkpoint else None
-            trainer = build_trainer(model, config, setup.layout, world, weights)
-            _get_ready(trainer, setup, precompiler)
+            with watchdog.during("together" if weights else "stepping"):  # a disk may be slow
+                trainer = build_trainer(model, config, setup.layout, world, weights)
+            with watchdog.during("together"):
+                _get_ready(trainer, setup, precompiler)
             if setup.benchmarks:
-                try_benchmarks(trainer, setup.benchmarks)
+                with watchdog.leader_alone():
+                    try_benchmarks(trainer, setup.benchmarks)
             if setup.asked.train.seconds or config.train.take_turns:
-                setup = _time_alone(trainer, setup, locks, stop)
+                setup = _time_alone(trainer, setup, locks, stop, watchdog)
                 world.from_leader(lambda: folder.write(setup.config, setup.record))
-            _train(trainer, setup, folder, tracker, stop)
+            _train(trainer, setup, folder, tracker, stop, watchdog)
         stopped = {"status": "interrupted", "signal": stop.signal or signal.SIGTERM}
         if trainer.steps_done < setup.plan.steps:
             summary |= stopped
@@ -152,13 +168,16 @@ def _get_ready(trainer: Trainer, setup: Setup, precompiler: Precompiler) -> None
         precompiler.wait()
 
 
-def _time_alone(trainer: Trainer, setup: Setup, locks: ExitStack, stop: StopRequest) -> Setup:
+def _time_alone(
+    trainer: Trainer, setup: Setup, locks: ExitStack, stop: StopRequest, watchdog: Watchdog
+) -> Setup:
     """Finish compiling in a trial step, take the device lock, and fix the length for `train.seconds`."""
     with trial_steps(trainer, setup.train_samples) as run:
         run(1)
         if setup.config.train.take_turns:
             began = time.perf_counter()
-            locks.enter_context(device_lock(trainer.world.device, stop))
+            with watchdog.during("alone"):
+                locks.enter_context(device_lock(trainer.world.device, stop))
             setup = replace(setup, waited_seconds=time.perf_counter() - began)
         if (seconds := setup.asked.train.seconds) is None:
             return setup
@@ -169,10 +188,13 @@ def _time_alone(trainer: Trainer, setup: Setup, locks: ExitStack, stop: StopRequ
     return setup
 
 
-def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest) -> None:
+def _train(
+    trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, stop: StopRequest, watchdog: Watchdog
+) -> None:
     config, plan, world = setup.config, setup.plan, trainer.world
     if setup.source is not None:
-        scores = validate(trainer, setup.validation)
+        with watchdog.during("together"):
+            scores = validate(trainer, setup.validation)
         display.show_validation(setup.fork.step, scores)
         tracker.log({"step": setup.fork.step, "tokens": setup.fork.tokens, **scores})
         world.from_leader(
@@ -187,4 +209,6 @@ def _train(trainer: Trainer, setup: Setup, folder: RunFolder, tracker: Tracker, 
         closing(CheckpointWriter(folder.checkpoints, config.checkpoint.keep, world)) as writer,
     ):
         log.listeners.append(tracker.log)
-        run_steps(setup, trainer, log, writer, stop)
+        run_steps(setup, trainer, log, writer, stop, watchdog)
+        with watchdog.during("together"):
+            writer.wait()

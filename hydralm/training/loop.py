@@ -17,10 +17,16 @@ from hydralm.training.setup import Setup
 from hydralm.training.signals import StopRequest
 from hydralm.training.trainer import Trainer
 from hydralm.training.validation import run_benchmarks, validate
+from hydralm.training.watchdog import Watchdog
 
 
 def run_steps(
-    setup: Setup, trainer: Trainer, log: MetricsLog, writer: CheckpointWriter, stop: StopRequest
+    setup: Setup,
+    trainer: Trainer,
+    log: MetricsLog,
+    writer: CheckpointWriter,
+    stop: StopRequest,
+    watchdog: Watchdog,
 ) -> None:
     """Train to the last step, or until a signal asks for a stop."""
     config, plan, clock, world = setup.config, setup.plan, trainer.clock, trainer.world
@@ -40,12 +46,14 @@ def run_steps(
                 values |= trainer.health(batch)
                 clock.lap("time/health")
             if due(step, plan.eval_every) or last:
-                scores = validate(trainer, setup.validation)
+                with watchdog.during("together"):
+                    scores = validate(trainer, setup.validation)
                 show_validation(step, scores)
                 values |= scores
                 clock.lap("time/validation")
             if setup.benchmarks and (due(step, tasks_every) or last):
-                scores = run_benchmarks(trainer, setup.benchmarks)
+                with watchdog.leader_alone():
+                    scores = run_benchmarks(trainer, setup.benchmarks)
                 show_benchmarks(step, scores)
                 values |= scores
                 clock.lap("time/tasks")
@@ -63,7 +71,8 @@ def run_steps(
             if due(step, plan.checkpoint_every) or permanent or last or stopping:
                 log.flush()  # a checkpoint is never ahead of the metrics
                 if last or not skips.in_a_row:  # weights under suspicion must not push out good ones
-                    writer.save(step, trainer.state(), permanent)
+                    with watchdog.during("together"):  # it waits for the save before
+                        writer.save(step, trainer.state(), permanent)
                     clock.lap("time/checkpoint")
             writer.raise_if_failed()
             profiler.after_step(batch)
