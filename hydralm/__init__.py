@@ -9,11 +9,22 @@ from typing import TYPE_CHECKING
 
 from hydralm.common.version import __version__ as __version__
 
-__all__ = ["HydraLM", "KernelConfig", "Sampling", "Tokenizer", "UserError", "generate", "load", "stream"]
+__all__ = [
+    "Chat",
+    "HydraLM",
+    "KernelConfig",
+    "Sampling",
+    "Tokenizer",
+    "UserError",
+    "generate",
+    "load",
+    "stream",
+]
 
 if TYPE_CHECKING:
     from hydralm.common.errors import UserError
     from hydralm.data import Tokenizer
+    from hydralm.inference.chat import Chat
     from hydralm.inference.loading import load
     from hydralm.inference.sampling import Sampling
     from hydralm.inference.text import generate, stream
@@ -21,6 +32,7 @@ if TYPE_CHECKING:
     from hydralm.model.stack import HydraLM
 
 _HOMES = {
+    "Chat": "inference.chat",
     "HydraLM": "model.stack",
     "KernelConfig": "model.config",
     "Sampling": "inference.sampling",

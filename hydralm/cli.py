@@ -14,6 +14,7 @@ COMMANDS = {
     "check": "compare every kernel with plain PyTorch on this device",
     "eval": "score a trained model on a corpus",
     "generate": "sample text from a trained model",
+    "chat": "talk to a model that was fine-tuned on conversations",
     "export": "write a run's weights as safetensors",
     "report": "compare the runs of a sweep",
     "dashboard": "create a throughput workspace in wandb",

@@ -23,4 +23,6 @@ def main(arguments: Sequence[str]) -> None:
     corpus = prepare(config.data, config.model.vocab_size, source.tokenizer if source else None)
     prepare_validation_sets(config.data, corpus.tokenizer)
     print(printable(corpus.describe()))
+    if config.train.seq_len and config.data.has_conversations:
+        print(printable(corpus.describe_packing(config.train.seq_len)))
     print(printable(f"The tokens are cached in {config.data.cache_folder()}."))

@@ -19,18 +19,22 @@ TOKEN_TYPES = ("uint16", "uint32")
 TEXT_UNITS = ("auto", "file", "passage", "paragraph", "line")
 
 _TEXT_SETTINGS = ("max_tokens", "max_document_mb")
-_FILE_SETTINGS = ("format", "encoding", "delimiter", "quoted", "text_unit")
+_TABLE_SETTINGS = ("format", "encoding", "delimiter", "quoted")
+HUB_SETTINGS = ("config", "split", "revision")
+CHAT_SETTINGS = ("prompt_column", "completion_column")
 _SETTINGS_OF_KIND = {
     "stdlib": _TEXT_SETTINGS,
     "packages": _TEXT_SETTINGS,
-    "files": ("path", "exclude", "column", *_FILE_SETTINGS, *_TEXT_SETTINGS),
-    "hf": ("path", "column", "config", "split", "revision", *_TEXT_SETTINGS),
+    "files": ("path", "exclude", "column", *_TABLE_SETTINGS, "text_unit", *_TEXT_SETTINGS),
+    "hf": ("path", "column", *HUB_SETTINGS, *_TEXT_SETTINGS),
     "indexed": ("path", "exclude", "dtype"),
+    "chat": ("path", "exclude", "column", *CHAT_SETTINGS, *HUB_SETTINGS, *_TABLE_SETTINGS, *_TEXT_SETTINGS),
 }
 _PATH_OF_KIND = {
     "files": "a file, a folder or a glob",
     "hf": "a data set on the hub, or a local folder",
     "indexed": "a .bin file of tokens, a folder of them or a glob",
+    "chat": "a file, a folder, a glob or a data set on the hub",
 }
 
 
@@ -38,7 +42,9 @@ _PATH_OF_KIND = {
 class SourceConfig:
     """Where documents come from, and how to read them."""
 
-    kind: str | None = None  # stdlib, packages, files, hf or indexed; in a blend, None follows data.kind
+    kind: str | None = (
+        None  # stdlib, packages, files, hf, indexed or chat; in a blend, None follows data.kind
+    )
     path: str | None = None
     weight: float | None = None  # in a blend: this source's relative share of the training tokens
     column: str = "text"
@@ -58,6 +64,8 @@ class SourceConfig:
     # Keyword-only, so that the positions of DataConfig's own fields stay.
     exclude: str | None = field(default=None, kw_only=True)  # a glob of files and folders to leave out
     dtype: str | None = field(default=None, kw_only=True)  # of token files that do not say; None is uint16
+    prompt_column: str = field(default="prompt", kw_only=True)
+    completion_column: str = field(default="completion", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,8 @@ class DataConfig(SourceConfig):
     cache_dir: str | None = None  # None is hydralm/ in the user's cache folder
     validation_documents: int = 0  # raises a source's fraction until it holds out about this many
     validation: dict[str, SourceConfig] = field(default_factory=dict)  # named sets, scored in full
+    chat_template: str | None = None  # a Jinja file; None is the tokenizer's own template, or else ChatML
+    special_tokens: list[str] = field(default_factory=list)  # of that template, beside those like <|this|>
 
     def check(self) -> None:
         fraction = self.validation_fraction
@@ -87,6 +97,9 @@ class DataConfig(SourceConfig):
             _check_source(key, named_set)
         if self.tokenizer is None:
             require(self.eod_token is None, "data.eod_token", self.eod_token, "needs data.tokenizer")
+        for name in ("chat_template", "special_tokens"):
+            value = getattr(self, name)
+            require(not value or self.has_conversations, f"data.{name}", value, "needs data=chat")
         if self.blend:
             self._check_blend()
         else:
@@ -149,6 +162,9 @@ def _check_source(key: str, source: SourceConfig) -> None:
             raise SettingError(f"{key}.{name}={value} has no effect with {selector}{kind}: use {takers}.")
     if kind in _PATH_OF_KIND and not source.path:
         raise SettingError(f"{selector}{kind} needs {key}.path: {_PATH_OF_KIND[kind]}.")
+    if changed := sorted(_changed_settings(source).keys() & CHAT_SETTINGS):
+        fix = f"names a list of messages, and conflicts with {key}.{changed[0]}"
+        require(source.column == SourceConfig.column, f"{key}.column", source.column, fix)
 
     for name in ("weight", "max_tokens", "max_document_mb"):
         if getattr(source, name) is not None:

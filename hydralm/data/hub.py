@@ -15,6 +15,12 @@ from hydralm.common.errors import UserError
 _SECONDS_BETWEEN_NOTICES = 30
 
 
+def is_hub_name(name: str | Path) -> bool:
+    """OWNER/NAME, unless OWNER is a local folder: a mistyped `runs/…` must not be looked up on the hub."""
+    matches = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+    return bool(matches) and not Path(name).parent.exists()
+
+
 def hub_file(repo: str, filename: str, key: str) -> Path | None:
     """A file of a model on the hub, or None if it has no such file. A cached one needs no network."""
     import huggingface_hub as hub

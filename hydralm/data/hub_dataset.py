@@ -25,9 +25,9 @@ def dataset_rows(name: str, folder: Path | None, reading: Reading) -> Iterator[o
     """`folder` holds the data set if it is local."""
     try:
         with quiet_datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
-            if folder is not None and (saved := _saved_folder(folder, reading.config.split)):
+            if folder is not None and (saved := saved_folder(folder, reading.config.split)):
                 rows = datasets.load_from_disk(str(saved))
-                yield from rows.select_columns([reading.require_column(name, rows.column_names)])
+                yield from rows.select_columns(reading.columns(name, rows.column_names))
             else:
                 path = name if folder is None else str(folder.resolve())
                 yield from _streamed(datasets, name, path, reading, scratch)
@@ -37,7 +37,7 @@ def dataset_rows(name: str, folder: Path | None, reading: Reading) -> Iterator[o
         raise UserError(f"Cannot read the data set {name}: {summary(error)}") from error
 
 
-def _saved_folder(folder: Path, split: str) -> Path | None:
+def saved_folder(folder: Path, split: str) -> Path | None:
     """Where `save_to_disk` put the split, if it wrote this folder."""
     if (folder / "dataset_dict.json").exists():
         return folder / split
@@ -80,15 +80,15 @@ def _open(datasets: ModuleType, name: str, path: str, reading: Reading, scratch:
     rows = builder.as_streaming_dataset(config.split)
     if not rows.column_names:
         return rows
-    column = reading.require_column(name, rows.column_names)
+    columns = reading.columns(name, rows.column_names)
     # The builder casts every shard to the first one's schema, and fails on columns that we never read.
     if isinstance(builder.config, JsonConfig | ArrowConfig):
         builder.info.features = rows.info.features = None
         return rows
     if isinstance(builder.config, ParquetConfig):
-        builder.config.columns = [column]
-        builder.info.features = rows.info.features = datasets.Features({column: rows.features[column]})
-    return rows.select_columns([column])  # the others may need decoders that are not installed
+        builder.config.columns = columns
+        builder.info.features = rows.info.features = datasets.Features({c: rows.features[c] for c in columns})
+    return rows.select_columns(columns)  # the others may need decoders that are not installed
 
 
 def _passing_trouble(error: BaseException | None, has_answered: bool) -> str | None:

@@ -20,6 +20,10 @@ class Stage:
     place: int  # of the source in its blend
     tokens: int = 0
 
+    def random(self, epoch: int) -> np.random.RandomState:
+        # RandomState, because NumPy promises never to change its streams.
+        return np.random.RandomState([*divmod(self.seed % 2**64, 2**32), self.place, epoch])
+
 
 # For each source, by `Corpus.shares`' key, all that has been read of it.
 Position = Mapping[str, Sequence[Stage]]
@@ -62,11 +66,11 @@ class RowOrder:
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
         self._first_epoch, self._unread = RowOrder(store, earlier)._left_over() if earlier else (0, None)
 
-    def row(self, index: int) -> tuple[TokenStream, int]:
-        """A stream, and where the row starts in it. Row 0 is the first after the stages."""
+    def row(self, index: int) -> tuple[TokenStream, int, int]:
+        """A stream, and the row's start and length in it. Row 0 is the first after the stages."""
         epoch, index = self._locate(index)
         stream, order = self._epoch(epoch)
-        return stream, int(order[index]) * self._stage.seq_len
+        return stream, int(order[index]) * self._stage.seq_len, self._stage.seq_len
 
     def _locate(self, index: int) -> tuple[int, int]:
         seq_len = self._stage.seq_len
@@ -86,8 +90,7 @@ class RowOrder:
     def _shuffle(self, epoch: int) -> tuple[TokenStream, np.ndarray]:
         """Shuffle the documents, then the rows cut from them, so that a long one does not fill a batch."""
         stage, stream = self._stage, self._unread
-        # RandomState, because NumPy promises never to change its streams.
-        random = np.random.RandomState([*divmod(stage.seed % 2**64, 2**32), stage.place, epoch])
+        random = stage.random(epoch)
         if stream is None or epoch != self._first_epoch:
             stream = TokenStream.whole(self._store, random.permutation(self._store.train_documents))
             return stream, random.permutation(stream.length // stage.seq_len)

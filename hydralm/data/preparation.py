@@ -1,13 +1,15 @@
 """`prepare`: from a config to a corpus, doing only the work that the cache lacks."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from hydralm.common.settings import SettingError
 from hydralm.data.cache import Cache
+from hydralm.data.chat_format import chat_tokenizer
 from hydralm.data.config import DataConfig, SourceConfig
 from hydralm.data.corpus import Corpus
 from hydralm.data.indexed_source import IndexedSource, ids_only_tokenizer, with_eod_of_files
-from hydralm.data.named_tokenizer import named_tokenizer
+from hydralm.data.named_tokenizer import named_tokenizer, read_template
 from hydralm.data.sources import TextSource, text_source
 from hydralm.data.split import raised_fraction
 from hydralm.data.store import TokenStore
@@ -22,11 +24,13 @@ def prepare(config: DataConfig, vocab_size: int, tokenizer: Tokenizer | None = N
     """Tokenise the configured sources, or find their tokens in the cache.
 
     The tokenizer is the one passed, else the one `config` names, else a new BPE of `vocab_size` tokens.
+    Conversations may add special tokens to it.
     """
     config.check()
     cache = Cache(config.cache_folder())
     fraction = config.validation_fraction
     named = None
+    template = read_template(Path(config.chat_template).expanduser()) if config.chat_template else None
     if tokenizer is None and config.tokenizer is not None:
         named = named_tokenizer(config.tokenizer, config.eod_token)
     sources = [_open(key, source, cache) for key, source in config.sources().items()]
@@ -35,6 +39,8 @@ def prepare(config: DataConfig, vocab_size: int, tokenizer: Tokenizer | None = N
         tokenizer = with_eod_of_files(named, indexed, config.eod_token)
     elif tokenizer is None:
         tokenizer = _new_tokenizer(sources, vocab_size, fraction, cache)
+    if config.has_conversations:
+        tokenizer = chat_tokenizer(tokenizer, template, config.special_tokens)
     stores = [_store(source, tokenizer, fraction, cache) for source in sources]
     stores = [
         replace(s, validation_fraction=raised_fraction(fraction, config.validation_documents, len(s.keys)))

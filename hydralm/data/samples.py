@@ -2,30 +2,32 @@
 
 A document t1 … tn eod gives the inputs eod t1 … tn and the targets t1 … tn eod. So every token
 is scored once, the first from the `eod` that opens its document, and no target is in another document.
+A conversation is never cut, so its row ends in padding, and only the assistant's tokens are targets.
 """
 
 import copy
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from hydralm.data.order import RowOrder, Stage, rows_by_source
-from hydralm.data.store import TokenStore
+from hydralm.data.packing import PackedOrder, PackedRows
+from hydralm.data.store import IGNORE_INDEX, TokenStore
 from hydralm.data.stream import TokenStream
 from hydralm.data.text_bytes import added_spaces
 from hydralm.data.tokenizer import Tokenizer
-
-IGNORE_INDEX = -100
+from hydralm.kernels.documents import PADDING_ID
 
 
 class Batch(NamedTuple):
     tokens: torch.Tensor  # int64 [batch, seq]
     targets: torch.Tensor  # int64 [batch, seq]; IGNORE_INDEX where there is no loss
-    doc_ids: torch.Tensor  # int32 [batch, seq]; counts up from 0 in each row
+    doc_ids: torch.Tensor  # int32 [batch, seq]; counts up from 0 in each row; PADDING_ID after conversations
     target_bytes: int  # the UTF-8 bytes that the scored targets stand for; 0 if unknown
 
 
@@ -39,18 +41,26 @@ class _Row(NamedTuple):
 def _pack(rows: Sequence[_Row], seq_len: int, tokenizer: Tokenizer) -> Batch:
     tokens = np.full((len(rows), seq_len), tokenizer.eod, np.int64)
     targets = np.full_like(tokens, IGNORE_INDEX)
-    opens = np.zeros(tokens.shape, bool)
+    opens, padding = np.zeros((2, *tokens.shape), bool)
     for index, (stream, start, length, _) in enumerate(rows):
         stream.copy(start, tokens[index], targets[index, :length], opens[index])
-        # Token files may have an eod inside a document. Padding is one more document, however long it is.
-        opens[index, : length + 1] |= tokens[index, : length + 1] == tokenizer.eod
+        if stream.store.scored is None:
+            # Token files may have an eod inside a document. Padding is one more document, however long.
+            opens[index, : length + 1] |= tokens[index, : length + 1] == tokenizer.eod
+        else:
+            padding[index, length:] = True
     opens[:, 0] = False
     doc_ids = np.cumsum(opens, axis=1, dtype=np.int32)
+    doc_ids[padding] = PADDING_ID
     target_bytes = 0
     if all(row.spaces is not None for row in rows):
         spelled = tokenizer.token_bytes[targets[targets != IGNORE_INDEX]]
         target_bytes = int(spelled.sum()) - sum(row.spaces or 0 for row in rows)
     return Batch(torch.from_numpy(tokens), torch.from_numpy(targets), torch.from_numpy(doc_ids), target_bytes)
+
+
+def _unchecked_spaces(tokenizer: Tokenizer) -> int | None:
+    return 0 if tokenizer.keeps_text and not tokenizer.adds_space else None
 
 
 class TrainSamples:
@@ -71,12 +81,14 @@ class TrainSamples:
     ) -> None:
         self.seq_len = seq_len
         self._tokenizer = tokenizer
-        # Only validation pays for checking each document against its text.
-        self._spaces = 0 if tokenizer.keeps_text and not tokenizer.adds_space else None
+        self._spaces = _unchecked_spaces(tokenizer)  # only validation pays for checking each document
         self._shares_of_rest = [share / sum(shares[source:]) for source, share in enumerate(shares)]
         self._first_row, self._dealt = first_row, rows_by_source(shares, first_row)
         read = read or [[Stage(seq_len, seed, place)] for place in range(len(stores))]
-        self._orders = [RowOrder(store, stages) for store, stages in zip(stores, read, strict=True)]
+        self._orders = [
+            RowOrder(store, stages) if store.scored is None else PackedOrder(store, stages)
+            for store, stages in zip(stores, read, strict=True)
+        ]
 
     def batch(self, indices: range) -> Batch:
         return _pack([self._row(index) for index in indices], self.seq_len, self._tokenizer)
@@ -85,7 +97,7 @@ class TrainSamples:
         if index < self._first_row:
             raise IndexError(f"Samples are numbered from {self._first_row}, not {index}.")
         source, index = self._deal(index)
-        return _Row(*self._orders[source].row(index - self._dealt[source]), self.seq_len, self._spaces)
+        return _Row(*self._orders[source].row(index - self._dealt[source]), self._spaces)
 
     def _deal(self, index: int) -> tuple[int, int]:
         """A row's source, and its number there, as `rows_by_source` counts them."""
@@ -116,6 +128,23 @@ class _Sample:
         self.rows = [
             _Row(stream, *row) for row in zip(starts.tolist(), lengths.tolist(), spaces, strict=True)
         ]
+        self.tokens = int(lengths.sum())
+
+
+class _Conversations:
+    """What validation scores of a source of conversations: whole ones, as they fit `budget`."""
+
+    def __init__(self, store: TokenStore, budget: int, seq_len: int, tokenizer: Tokenizer) -> None:
+        fitting = store.validation_documents[store.lengths[store.validation_documents] <= seq_len]
+        packed = PackedRows(store, _documents_within(store, fitting, budget), seq_len)
+        self.stream, self.budget = packed.stream, packed.stream.length
+        self.rows = [
+            _Row(self.stream, start, end - start, _unchecked_spaces(tokenizer))
+            for start, end in pairwise(packed.bounds.tolist())
+        ]
+        self.documents = len(self.stream.documents)
+        targets = (store.targets(index, slice(None)) for index in self.stream.documents)
+        self.tokens = sum(int((each != IGNORE_INDEX).sum()) for each in targets)
 
 
 class ValidationSamples:
@@ -135,13 +164,16 @@ class ValidationSamples:
     ) -> None:
         self.seq_len = seq_len
         self._tokenizer = tokenizer
-        samples = []
+        samples: list[_Sample | _Conversations] = []
         for store, share in zip(stores, shares, strict=True):
             budget = store.validation_tokens if max_tokens is None else max(1, int(max_tokens * share))
+            if store.scored is not None:
+                samples.append(_Conversations(store, budget, seq_len, tokenizer))
+                continue
             if spread:
                 stream = TokenStream.whole(store, store.validation_documents)
             else:
-                documents = _documents_within(store, budget)
+                documents = _documents_within(store, store.validation_documents, budget)
                 lengths = np.minimum(store.lengths[documents], budget)
                 stream = TokenStream(store, documents, np.zeros_like(documents), lengths)
             samples.append(_Sample(stream, budget, seq_len, tokenizer))
@@ -161,24 +193,24 @@ class ValidationSamples:
         return parts
 
     def beginnings(self, length: int) -> Iterator[np.ndarray]:
-        """Up to `length` targets from the start of each document, until the budget is spent."""
+        """Up to `length` pairs of a token and its target from each document, until the budget is spent."""
         for sample in self._samples:
-            left = sample.budget
+            left, store = sample.budget, sample.stream.store
             for index in sample.stream.documents:
-                yield (targets := sample.stream.store.document(index)[: min(length, left)].astype(np.int64))
+                targets = store.targets(index, slice(min(length, left)))
+                yield np.stack([store.document(index)[: len(targets)], targets], axis=1)
                 if not (left := left - len(targets)):
                     break
 
-    def _take(self, samples: list[_Sample]) -> None:
+    def _take(self, samples: list[_Sample | _Conversations]) -> None:
         self._samples, self._rows = samples, [row for sample in samples for row in sample.rows]
         self._bytes_known = all(row.spaces is not None for row in self._rows)
-        self.tokens = sum(row.length for row in self._rows)
+        self.tokens = sum(sample.tokens for sample in samples)
         self.documents = sum(sample.documents for sample in samples)
 
 
-def _documents_within(store: TokenStore, budget: int) -> np.ndarray:
+def _documents_within(store: TokenStore, documents: np.ndarray, budget: int) -> np.ndarray:
     """Whole held-out documents, taken in order as they fit. If none does, the first has to be cut."""
-    documents = store.validation_documents
     taken = []
     for position, length in enumerate(store.lengths[documents].tolist()):
         if length <= budget:

@@ -13,11 +13,12 @@ from pathlib import Path
 
 from hydralm.common.errors import UserError
 from hydralm.data.cache import Cache, digest, file_version
-from hydralm.data.config import SourceConfig
-from hydralm.data.hub import quiet_datasets
-from hydralm.data.hub_dataset import dataset_rows
+from hydralm.data.config import CHAT_SETTINGS, HUB_SETTINGS, SourceConfig
+from hydralm.data.hub import is_hub_name, quiet_datasets
+from hydralm.data.hub_dataset import dataset_rows, saved_folder
 from hydralm.data.paths import find_files
 from hydralm.data.readers import data_files, format_of, is_code, read_file
+from hydralm.data.readers.conversations import ConversationReading
 from hydralm.data.readers.reading import Reading, describe_skipped
 
 
@@ -35,10 +36,17 @@ class TextSource(ABC):
         self._versions = [file_version(file) for file in files]
 
     @property
+    def is_chat(self) -> bool:
+        """Then its documents are `Conversation`s."""
+        return self.config.kind == "chat"
+
+    @property
     def content_key(self) -> str:
         """Changes with the documents, and not with the place of the files."""
         settings = asdict(self.config) | {"path": None, "weight": None}
-        del settings["exclude"], settings["dtype"]  # the keys of format 1 lack them, and need neither
+        # The keys of format 1 lack these, and need none of them.
+        for name in ("exclude", "dtype", *(() if self.is_chat else CHAT_SETTINGS)):
+            del settings[name]
         return digest(settings, self._digests, self._layout())
 
     @property
@@ -49,7 +57,8 @@ class TextSource(ABC):
     def read(self, advance: Callable[[float], None]) -> Generator[str, None, None]:
         self.skipped = Counter()
         empty = True
-        for text in self._documents(Reading(self.key, self.config, self.skipped, advance)):
+        kind = ConversationReading if self.is_chat else Reading
+        for text in self._documents(kind(self.key, self.config, self.skipped, advance)):
             empty = False
             yield text
         if empty:
@@ -77,8 +86,17 @@ class TextSource(ABC):
 
 def text_source(key: str, config: SourceConfig, cache: Cache) -> TextSource:
     kinds = {"files": _Files, "hf": _HubDataset, "stdlib": _StandardLibrary, "packages": _Packages}
+    if config.kind == "chat":
+        kinds["chat"] = _HubDataset if _names_a_dataset(config) else _Files
     constructor: Callable[[str, SourceConfig, Cache], TextSource] = kinds[str(config.kind)]
     return constructor(key, config, cache)
+
+
+def _names_a_dataset(config: SourceConfig) -> bool:
+    path = str(config.path)
+    has_settings = any(getattr(config, name) != getattr(SourceConfig, name) for name in HUB_SETTINGS)
+    on_the_hub = is_hub_name(path) and format_of(path) is None
+    return has_settings or on_the_hub or saved_folder(Path(path).expanduser(), config.split) is not None
 
 
 class _Files(TextSource):
@@ -111,7 +129,10 @@ class _HubDataset(TextSource):
         path = str(config.path)
         self.folder = Path(path).expanduser()
         if self.folder.is_file():
-            raise UserError(f"{key}.path={path} is a file. Read it with data=files.")
+            fix = (
+                "Leave out config, split and revision" if config.kind == "chat" else "Read it with data=files"
+            )
+            raise UserError(f"{key}.path={path} is a file. {fix}.")
         local = self.folder.is_dir() or path.startswith((".", "/", "~"))
         super().__init__(key, config, cache, path, cache.without_own(find_files(key, path)) if local else [])
 

@@ -12,6 +12,7 @@ from hydralm.data.indexed import IndexedFile
 from hydralm.data.split import held_out
 
 COUNTS_FILE = "counts.npy"
+IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class TokenStore:
     validation_fraction: float
     skipped: Mapping[str, int]
     hashed_documents: int  # the keys of this many first documents are hashes of their whole text
+    scored: np.ndarray | None = None  # of conversations, which have one shard: is each token a target?
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -64,6 +66,14 @@ class TokenStore:
         shard = int(self._first_documents.searchsorted(index, "right")) - 1
         file, local = self.shards[shard].file, index - self._first_documents[shard]
         return file.tokens[file.bounds[local] : file.bounds[local + 1]]
+
+    def targets(self, index: int, span: slice) -> np.ndarray:
+        """Part of a document, with IGNORE_INDEX for the tokens that are not scored."""
+        tokens = self.document(index)[span].astype(np.int64)
+        if self.scored is not None:
+            start, end = self.shards[0].file.bounds[index : index + 2]
+            tokens[~self.scored[start:end][span]] = IGNORE_INDEX
+        return tokens
 
     def frequencies(self, vocab_size: int) -> np.ndarray:
         counts = sum(np.pad(shard.counts, (0, vocab_size - len(shard.counts))) for shard in self.shards)

@@ -29,13 +29,13 @@ class TokenStream:
         position = int(self.piece_at(start))
         skipped, filled = start - int(self.starts[position]), 0
         while filled < len(targets):
-            document = self.store.document(self.documents[position])
+            document = self.store.document(index := self.documents[position])
             offset = int(self.offsets[position]) + skipped
             count = min(
                 int(self.starts[position + 1] - self.starts[position]) - skipped, len(targets) - filled
             )
             if count:
-                targets[filled : filled + count] = document[offset : offset + count]
+                targets[filled : filled + count] = self.store.targets(index, slice(offset, offset + count))
                 tokens[filled + 1 : filled + count] = document[offset : offset + count - 1]
                 opens[filled] = True
                 if offset:

@@ -6,18 +6,19 @@ import re
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, SupportsInt
+from typing import Any, Literal, SupportsInt
 
 import numpy as np
 import tokenizers
 
 from hydralm.common.errors import UserError
 from hydralm.common.files import write_atomically
-from hydralm.data.bpe import byte_spellings
+from hydralm.data.bpe import EOD_TOKEN, byte_spellings
 
 FORMAT_VERSION = 1
 SPEC_FILE = "tokenizer.json"
 VOCABULARY_FILE = "vocabulary.json"
+GROWTH_MULTIPLE = 64  # the head's matrix products are fastest at such sizes
 
 # Case, white space, a control character, and what each Unicode normal form would change.
 _PROBE = "Aa  b\t\n\n c\x1b \xe9 e\u0301 \ufb01\xa0\xb2 日本 🙂 z"
@@ -30,7 +31,8 @@ class Tokenizer:
     tokenizer is unknown, there are only ids: enough to train, but not to encode text.
     """
 
-    def __init__(self, spec: str | None, vocab_size: int, eod: int) -> None:
+    def __init__(self, spec: str | None, vocab_size: int, eod: int, chat_template: str | None = None) -> None:
+        self.chat_template = chat_template  # not in the fingerprint, since no text's tokens depend on it
         self.spec = spec
         self.vocab_size = vocab_size
         self.eod = eod
@@ -38,10 +40,9 @@ class Tokenizer:
     @classmethod
     def from_spec(cls, spec: str, eod_tokens: Iterable[str]) -> "Tokenizer":
         """Documents end with the first of `eod_tokens` in the vocabulary, or else with a new id."""
-        vocab = _Engine(spec).vocab
-        size = max(vocab.values()) + 1
-        eod = next((vocab[token] for token in eod_tokens if token in vocab), size)
-        return cls(spec, max(size, eod + 1), eod)
+        engine = _Engine(spec)
+        eod = next((engine.vocab[token] for token in eod_tokens if token in engine.vocab), engine.size)
+        return cls(spec, max(engine.size, eod + 1), eod)
 
     @classmethod
     def load(cls, folder: str | Path) -> "Tokenizer":
@@ -54,7 +55,7 @@ class Tokenizer:
                     f"hydralm reads version {FORMAT_VERSION}. Upgrade hydralm."
                 )
             spec = (folder / SPEC_FILE).read_bytes().decode() if saved["has_text"] else None
-            tokenizer = cls(spec, saved["vocab_size"], saved["eod"])
+            tokenizer = cls(spec, saved["vocab_size"], saved["eod"], saved.get("chat_template"))
             if tokenizer.fingerprint != saved["fingerprint"]:
                 raise ValueError("its files have changed since they were saved")
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -82,6 +83,8 @@ class Tokenizer:
             "has_text": self.has_text,
             "fingerprint": self.fingerprint,
         }
+        if self.chat_template is not None:
+            saved["chat_template"] = self.chat_template
         write_atomically(folder / VOCABULARY_FILE, json.dumps(saved, indent=2) + "\n")
 
     @property
@@ -108,7 +111,7 @@ class Tokenizer:
         if not self.has_text:
             return " ".join(map(str, kept))
         if not self._engine.has_byte_fallback:
-            return self._engine.decode(kept)
+            return self._engine.decode([token for token in kept if token < self._engine.size])
         # For one broken character, the library replaces every byte token next to it.
         text = self.spell(kept).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
@@ -120,11 +123,40 @@ class Tokenizer:
     def has_token(self, token: str) -> bool:
         return token in self._engine.vocab
 
+    def with_special_tokens(self, names: Iterable[str]) -> "Tokenizer":
+        """A copy with those that it lacks. Their ids follow the old ones, and spare ids may follow theirs."""
+        new = [name for name in dict.fromkeys([self.eod_name, *names]) if not self.has_token(name)]
+        if new in ([], [self.eod_name]):
+            return Tokenizer(self.spec, self.vocab_size, self.eod, self.chat_template)
+        spec = json.loads(self.spec or "{}")
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+        added = [{"id": token, "content": name, **flags} for token, name in enumerate(new, self._engine.size)]
+        spec["added_tokens"] = [*self._added_tokens.values(), *added]
+        size = self._engine.size + len(new)
+        size = self.vocab_size if size <= self.vocab_size else size + -size % GROWTH_MULTIPLE
+        return Tokenizer(json.dumps(spec, ensure_ascii=False), size, self.eod, self.chat_template)
+
+    def for_fragments(self) -> "Tokenizer":
+        """A copy for text that follows a special token, where some tokenizers add no space."""
+        spec = self.spec and re.sub(r'("prepend_scheme":\s*)"first"', r'\1"never"', self.spec)
+        return self if spec == self.spec else Tokenizer(spec, self.vocab_size, self.eod)
+
+    def tokens_that_strip(self, side: Literal["lstrip", "rstrip"]) -> set[int]:
+        """The added tokens that take in the white space on that side of them."""
+        return {token["id"] for token in self._added_tokens.values() if token.get(side)}
+
+    @cached_property
+    def eod_name(self) -> str:
+        return next((name for name, token in self._engine.vocab.items() if token == self.eod), EOD_TOKEN)
+
     @cached_property
     def special_tokens(self) -> dict[int, str]:
         """The names of the tokens that stand for no text, by id."""
-        added = json.loads(self.spec or "{}").get("added_tokens") or []
-        return {token["id"]: token["content"] for token in added if token["special"]}
+        return {token["id"]: name for name, token in self._added_tokens.items() if token["special"]}
+
+    @cached_property
+    def _added_tokens(self) -> dict[str, dict[str, Any]]:
+        return {token["content"]: token for token in json.loads(self.spec or "{}").get("added_tokens") or []}
 
     @cached_property
     def spellings(self) -> list[bytes]:
@@ -182,6 +214,7 @@ class _Engine:
         self.encode_batch = partial(encode_batch, add_special_tokens=False)
         self.decode: Callable[[list[int]], str] = library.decode
         self.vocab: dict[str, int] = {renamed.get(k, k): v for k, v in library.get_vocab().items()}
+        self.size = max(self.vocab.values()) + 1
 
     def spellings(self) -> dict[int, bytes]:
         if self.is_byte_level:

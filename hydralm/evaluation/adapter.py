@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from hydralm.common.console import track
@@ -123,12 +123,14 @@ class HarnessLM(TemplateLM):
             generation.temperature, generation.top_k, generation.top_p, random.getrandbits(32)
         )
         decoder = Decoder(self._model, prompts, generation.max_tokens, sampling)
-        rows, texts = [Continuation(self._tokenizer, []) for _ in prompts], [""] * len(prompts)
+        rows, texts = (
+            [Continuation(self._tokenizer, [], stops=generation.stops) for _ in prompts],
+            [""] * len(prompts),
+        )
         while not all(row.ended for row in rows):
             for index, (row, token) in enumerate(zip(rows, decoder.step(), strict=True)):
                 texts[index] += row.add(token, last=decoder.steps_done == generation.max_tokens)
-                row.ended |= any(stop in texts[index] for stop in generation.stops)
-        return [postprocess_generated_text(text, list(generation.stops), None) for text in texts]
+        return texts
 
     def _room(self, taken: int, reason: str) -> int:
         if taken >= self.max_length:

@@ -57,7 +57,7 @@ class RecurrentCache:
 
     def _read(self, model: HydraLM, span: slice) -> Iterator[Trunk]:
         tokens, doc_ids = self._tokens[:, span], self._doc_ids[:, span]
-        starts = (doc_ids.diff() != 0).any(0).nonzero().flatten() + 1
+        starts = (doc_ids[:, 1:] != doc_ids[:, :-1]).any(0).nonzero().flatten() + 1
         for chunk in chunks(tokens.shape[1], avoiding=starts.tolist()):
             yield model.trunk(tokens[:, chunk], doc_ids[:, chunk].contiguous(), self._state)
 

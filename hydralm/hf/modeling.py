@@ -16,6 +16,7 @@ from hydralm.data import IGNORE_INDEX
 from hydralm.hf import masters
 from hydralm.hf.cache import RecurrentCache
 from hydralm.hf.configuration import HydraLMConfig
+from hydralm.kernels.documents import PADDING_ID
 from hydralm.model.config import KernelConfig
 from hydralm.model.mixer import CannotDecode
 from hydralm.model.stack import HydraLM
@@ -198,10 +199,12 @@ class HydraLMForCausalLM(PreTrainedModel, GenerationMixin):
 
 
 def _doc_ids(tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> Tensor | None:
-    """`mask` may also cover the tokens in a cache. Real tokens have odd ids, and padding even ones."""
+    """`mask` may also cover the tokens in a cache."""
     if mask is None and positions is None:
         return None
     doc_ids = torch.ones_like(tokens, dtype=torch.int32)
+    if positions is not None:
+        doc_ids = doc_ids + (positions == 0).cumsum(-1, dtype=torch.int32)
     if mask is not None:
         if mask.ndim != 2:
             raise ValueError(f"attention_mask must be [batch, seq], not {list(mask.shape)}.")
@@ -211,9 +214,7 @@ def _doc_ids(tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> T
                 "attention_mask has padding between tokens, which a recurrent layer cannot skip. "
                 "To generate, pad on the left."
             )
-        doc_ids = real[:, -tokens.shape[1] :]
-    if positions is not None:
-        doc_ids = doc_ids + 2 * (positions == 0).cumsum(-1, dtype=torch.int32)
+        doc_ids = doc_ids.where(real[:, -tokens.shape[1] :] == 1, PADDING_ID)
     return doc_ids.contiguous()
 
 
@@ -225,5 +226,8 @@ def _loss(
     if doc_ids is not None:
         targets = targets.masked_fill(doc_ids[:, 1:] != doc_ids[:, :-1], IGNORE_INDEX)
     total = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), targets.flatten(), reduction="sum")
-    total = total + sum(each.aux_loss for each in stats if hasattr(each, "aux_loss"))
-    return total / ((targets != IGNORE_INDEX).sum() if count is None else count)
+    scored = (targets != IGNORE_INDEX).sum()
+    # An auxiliary loss is a sum over all real tokens, however few of them are scored.
+    real = labels.numel() if doc_ids is None else (doc_ids != PADDING_ID).sum()
+    total = total + scored / real * sum(each.aux_loss for each in stats if hasattr(each, "aux_loss"))
+    return total / (scored if count is None else count)

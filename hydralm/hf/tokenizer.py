@@ -6,10 +6,9 @@ from transformers import PreTrainedTokenizerFast
 
 from hydralm.common.errors import UserError
 from hydralm.data import Tokenizer
-from hydralm.data.bpe import EOD_TOKEN
 
 
-def convert_tokenizer(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
+def convert_tokenizer(tokenizer: Tokenizer, chat_template: str | None = None) -> PreTrainedTokenizerFast:
     """It puts the end token before each text, as training did, and pads with that token on the left."""
     assert tokenizer.spec is not None
     try:
@@ -18,7 +17,7 @@ def convert_tokenizer(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
         raise UserError(
             f"The tokenizers that transformers needs cannot read this tokenizer: {error}."
         ) from None
-    end = backend.id_to_token(tokenizer.eod) or EOD_TOKEN  # a vocabulary without one was given a new id
+    end = tokenizer.eod_name
     backend.add_special_tokens([end])
     if backend.token_to_id(end) != tokenizer.eod:
         raise UserError(f"The end-of-document id {tokenizer.eod} cannot be given a token in tokenizer.json.")
@@ -34,6 +33,7 @@ def convert_tokenizer(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
         bos_token=end,
         eos_token=end,
         pad_token=end,
+        chat_template=chat_template,
         padding_side="left",
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,

@@ -67,6 +67,10 @@ def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -
     else:
         raise UserError(f"{source.path} is an export, which names no corpus. Add data=files data.path=PATH.")
     corpus = prepare(config.data, source.config.vocab_size, source.tokenizer)
+    if corpus.tokenizer.fingerprint != source.tokenizer.fingerprint:
+        raise UserError(
+            f"{source.path} lacks the chat template's special tokens. Fine-tune it with data=chat."
+        )
     if not named and corpus.fingerprint != source.corpus:
         if not any(key.startswith("data.") for key in changes.keys() - {"data.cache_dir"}):
             raise _other_corpus(source, config.data)

@@ -20,11 +20,15 @@ class Prompt(NamedTuple):
     first_tokens: Sequence[int] = ()  # those that start with `tail`
 
 
-def encode_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
+def require_utf8(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise UserError(f"The prompt {text!a} is not valid UTF-8. Convert it first.") from None
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
+    require_utf8(text)
     # In training, every document begins with the end of the one before.
     ids = [tokenizer.eod, *(tokenizer.encode(text) if text else [])]
     if not tokenizer.spellings[ids[-1]]:

@@ -109,8 +109,8 @@ def loss_by_position(model: HydraLM, samples: ValidationSamples, eod: int) -> li
     documents = _beginnings(samples, reach)
     while pool := sorted(itertools.islice(documents, SORTED_TOGETHER), key=len):
         for first in range(0, len(pool), rows):
-            targets = pad_sequence(pool[first : first + rows], batch_first=True, padding_value=IGNORE_INDEX)
-            tokens = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=eod)
+            pairs = pad_sequence(pool[first : first + rows], batch_first=True, padding_value=IGNORE_INDEX)
+            tokens, targets = F.pad(pairs[:, :-1, 0].clamp(min=0), (1, 0), value=eod), pairs[..., 1]
             nats[: targets.shape[1]] += _token_losses(model, tokens, targets).sum(0).cpu()
             counts[: targets.shape[1]] += (targets != IGNORE_INDEX).sum(0)
 
@@ -123,9 +123,9 @@ def loss_by_position(model: HydraLM, samples: ValidationSamples, eod: int) -> li
 
 def _beginnings(samples: ValidationSamples, reach: int) -> Iterator[Tensor]:
     with track("scoring by position", samples.tokens) as advance:
-        for targets in samples.beginnings(reach):
-            yield torch.from_numpy(targets)
-            advance(len(targets))
+        for pairs in samples.beginnings(reach):
+            yield torch.from_numpy(pairs)
+            advance(int((pairs[:, 1] != IGNORE_INDEX).sum()))
 
 
 @torch.no_grad()

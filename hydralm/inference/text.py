@@ -7,6 +7,7 @@ from typing import overload
 
 import torch
 
+from hydralm.common.settings import require
 from hydralm.data import Tokenizer
 from hydralm.inference.decoder import Decoder
 from hydralm.inference.prompts import UNFINISHED_CHARACTER, Prompt, encode_prompt
@@ -24,6 +25,7 @@ def generate(
     *,
     max_tokens: int = ...,
     sampling: Sampling = ...,
+    stop: str | Sequence[str] = ...,
     compile: bool = ...,
 ) -> str: ...
 
@@ -36,6 +38,7 @@ def generate(
     *,
     max_tokens: int = ...,
     sampling: Sampling = ...,
+    stop: str | Sequence[str] = ...,
     compile: bool = ...,
 ) -> list[str]: ...
 
@@ -47,11 +50,17 @@ def generate(
     *,
     max_tokens: int = MAX_TOKENS,
     sampling: Sampling = DEFAULT_SAMPLING,
+    stop: str | Sequence[str] = (),
     compile: bool = False,
 ) -> str | list[str]:
-    """The text that follows a prompt, or each of a list of prompts, until its document ends."""
+    """The text that follows a prompt, or each of a list of prompts, until its document ends.
+
+    A text also ends just before the first `stop` string in it.
+    """
     batch = [prompts] if isinstance(prompts, str) else prompts
-    steps = stream(model, tokenizer, batch, max_tokens=max_tokens, sampling=sampling, compile=compile)
+    steps = stream(
+        model, tokenizer, batch, max_tokens=max_tokens, sampling=sampling, stop=stop, compile=compile
+    )
     texts = ["".join(parts) for parts in zip(*steps, strict=True)]
     return texts[0] if isinstance(prompts, str) else texts
 
@@ -63,19 +72,22 @@ def stream(
     *,
     max_tokens: int = MAX_TOKENS,
     sampling: Sampling = DEFAULT_SAMPLING,
+    stop: str | Sequence[str] = (),
     compile: bool = False,
 ) -> Iterator[list[str]]:
     """As `generate`, a token at a time: the text that each prompt has gained, which may be empty."""
     if isinstance(prompts, str):
         raise TypeError("stream takes a list of prompts: pass [prompt]")
     check_max_tokens(max_tokens)
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    require(all(stops), "stop", "''", "would end every text at once")
     if not prompts:
         return iter(())
     encoded = [encode_prompt(tokenizer, prompt) for prompt in prompts]
     sampling = _constrained(sampling, encoded, model)
     steps = max_tokens + any(prompt.tail for prompt in encoded)
     decoder = Decoder(model, [prompt.ids for prompt in encoded], steps, sampling, compile=compile)
-    return _texts(decoder, sampling, tokenizer, encoded, max_tokens)
+    return _texts(decoder, sampling, tokenizer, encoded, max_tokens, stops)
 
 
 def closing_sample(model: HydraLM, tokenizer: Tokenizer) -> str:
@@ -95,9 +107,14 @@ def _constrained(sampling: Sampling, prompts: list[Prompt], model: HydraLM) -> S
 
 
 def _texts(
-    decoder: Decoder, sampling: Sampling, tokenizer: Tokenizer, prompts: list[Prompt], max_tokens: int
+    decoder: Decoder,
+    sampling: Sampling,
+    tokenizer: Tokenizer,
+    prompts: list[Prompt],
+    max_tokens: int,
+    stops: list[str],
 ) -> Iterator[list[str]]:
-    rows = [Continuation(tokenizer, prompt.ids, prompt.tail_characters) for prompt in prompts]
+    rows = [Continuation(tokenizer, prompt.ids, prompt.tail_characters, stops) for prompt in prompts]
     tokens = decoder.step()
     if isinstance(sampling, ConstrainedSampling):
         sampling.banned.zero_()
@@ -122,11 +139,15 @@ class Continuation:
 
     A token cannot be decoded alone: it may be part of a character, and some tokenizers space it
     according to what came before. So the tokens that gave the last text are decoded with it.
-    The first `repeated` characters are the end of the prompt, and are left out.
+    The first `repeated` characters are the end of the prompt, and are left out. Text that may be the
+    start of one of `stops` is held back.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], repeated: int = 0) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], repeated: int = 0, stops: Sequence[str] = ()
+    ) -> None:
         self.ended = False
+        self._stops, self._held = stops, ""
         self._repeated = repeated
         self._tokenizer = tokenizer
         self._context = list(prompt)
@@ -143,4 +164,13 @@ class Continuation:
             return ""
         self._context, self._waiting = self._waiting, []
         text, self._repeated = text[self._repeated :], 0
-        return text
+        return self._before_stops(self._held + text)
+
+    def _before_stops(self, text: str) -> str:
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.ended = True
+            return text[: min(found)]
+        unsure = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self._stops))
+        sure = len(text) if self.ended else next(unsure, len(text))
+        self._held = text[sure:]
+        return text[:sure]

@@ -1,7 +1,6 @@
 """Reading a folder in transformers' format, which takes no transformers, and fetching one from the hub."""
 
 import json
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from hydralm.common.files import require_known_format
 from hydralm.common.settings import parse_settings
 from hydralm.data import Tokenizer
 from hydralm.data.hub import summary
+from hydralm.data.named_tokenizer import TEMPLATE_FILE, read_template
 from hydralm.data.tokenizer import SPEC_FILE, VOCABULARY_FILE
 from hydralm.model.config import ModelConfig
 from hydralm.runs.export import CONFIG_FILE, WEIGHTS_FILE
@@ -69,7 +69,8 @@ def read_pretrained(path: Path) -> Pretrained:
     if not files:
         raise UserError(f"{path / WEIGHTS_FILE} is missing.")
     spec = _read_spec(path / SPEC_FILE, config.vocab_size) if has_text else None
-    return Pretrained(config, Tokenizer(spec, config.vocab_size, eod), seq_len, files)
+    template = read_template(path / TEMPLATE_FILE) if (path / TEMPLATE_FILE).is_file() else None
+    return Pretrained(config, Tokenizer(spec, config.vocab_size, eod, template), seq_len, files)
 
 
 def _require_ours(saved: dict[str, object], name: Path | str) -> None:
@@ -90,12 +91,6 @@ def _read_spec(file: Path, vocab_size: int) -> str:
     return spec
 
 
-def is_hub_name(name: str | Path) -> bool:
-    """OWNER/NAME, unless OWNER is a local folder: a mistyped `runs/…` must not be looked up on the hub."""
-    matches = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
-    return bool(matches) and not Path(name).parent.exists()
-
-
 def download(name: str) -> Path:
     """The folder of a model on the hub. Only data is fetched, and never code."""
     import huggingface_hub as hub
@@ -103,7 +98,7 @@ def download(name: str) -> Path:
     try:
         # The config comes first, so that another library's weights are not fetched for nothing.
         _require_ours(json.loads(Path(hub.hf_hub_download(name, CONFIG_FILE)).read_bytes()), name)
-        wanted = [CONFIG_FILE, WEIGHTS_FILE, SHARDS, SPEC_FILE, VOCABULARY_FILE]
+        wanted = [CONFIG_FILE, WEIGHTS_FILE, SHARDS, SPEC_FILE, VOCABULARY_FILE, TEMPLATE_FILE]
         return Path(hub.snapshot_download(name, allow_patterns=wanted))
     except UserError:
         raise

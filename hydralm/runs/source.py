@@ -14,6 +14,7 @@ from hydralm.common.errors import UserError
 from hydralm.config.overrides import flatten, is_overridden
 from hydralm.config.schema import RunConfig, with_changes
 from hydralm.data import Tokenizer
+from hydralm.data.hub import is_hub_name
 from hydralm.model.config import ModelConfig
 from hydralm.model.mixers.moe import MoEConfig
 from hydralm.model.registry import load_plugins
@@ -28,7 +29,7 @@ from hydralm.runs.checkpoint import (
 )
 from hydralm.runs.export import is_export, read_export
 from hydralm.runs.folder import RunFolder
-from hydralm.runs.pretrained import download, is_hub_name, is_pretrained, read_pretrained
+from hydralm.runs.pretrained import download, is_pretrained, read_pretrained
 
 MODEL_PREFIX = "model."
 

@@ -33,7 +33,11 @@ def show_start(setup: Setup, size: Size, choices: Mapping[str, Choice], world: W
     model = config.model
     streams = "no" if model.streams.kind == "none" else f"{model.streams.n} {model.streams.kind}"
     tokens = setup.fork.tokens_at(plan.steps, plan.tokens_per_step)
-    epochs = corpus.epochs(tokens - setup.fork.tokens, setup.fork.read) if isinstance(corpus, Corpus) else 0.0
+    epochs = (
+        corpus.epochs(tokens - setup.fork.tokens, setup.fork.read, plan.seq_len)
+        if isinstance(corpus, Corpus)
+        else 0.0
+    )
     passes = (
         f"which repeats the data {epochs:.1f} times"
         if epochs >= 0.995
@@ -47,6 +51,7 @@ def show_start(setup: Setup, size: Size, choices: Mapping[str, Choice], world: W
         model=f"{model.name}: {model.pattern}, width {model.width}, {streams} streams",
         size=f"{_count(size.parameters)} parameters, {_count(size.active_parameters)} active",
         data=f"{corpus.describe()} Unigram entropy {corpus.unigram_entropy():.3f} nats.",
+        packing=(corpus.describe_packing(plan.seq_len) or None) if isinstance(corpus, Corpus) else None,
         validation=_validation(setup.validation) if isinstance(setup.validation, ValidationSets) else None,
         weights=setup.source.name if setup.source and not config.branch_from else None,
         branch=_branch(setup) if config.branch_from else None,

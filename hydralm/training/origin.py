@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hydralm.common.console import console
+from hydralm.common.errors import UserError
 from hydralm.config.defaults import with_defaults
 from hydralm.config.schema import RunConfig, with_changes
 from hydralm.data import Corpus, Tokenizer
@@ -19,6 +20,7 @@ from hydralm.runs.start import open_start, require_corpus, starting_from
 from hydralm.tasks import Task
 from hydralm.training.branching import as_joined, fork_of, in_steps, joining_changes, with_position
 from hydralm.training.extension import checkpoint_to_extend
+from hydralm.training.vocabulary import with_vocabulary
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,14 @@ class Origin:
             raise refusal(self.asked, {"the corpus (data.*, or its files)": change})
         if isinstance(corpus, Corpus):
             record["sources"] = {key: str(share) for key, share in corpus.shares.items()}
+        source = self.source
+        if source and corpus.tokenizer.vocab_size > source.config.vocab_size:
+            if self.asked.branch_from:
+                raise UserError(
+                    f"A branch cannot grow the vocabulary of {source.path} for the chat template's special "
+                    "tokens. Use init_from, or a data.chat_template that needs no new token."
+                )
+            source = with_vocabulary(source, corpus.tokenizer)
         if self.source and self.asked.branch_from:
             fork = with_position(fork, self.source, corpus, self.asked)
             record["branch"] = asdict(fork)
@@ -46,7 +56,7 @@ class Origin:
                 f"note: init_from reads the corpus of {self.source.path} again from its start, with a new "
                 "optimizer. branch_from goes on where that run stopped."
             )
-        return replace(self, record=record, fork=fork)
+        return replace(self, record=record, source=source, fork=fork)
 
 
 def origin_of(

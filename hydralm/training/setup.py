@@ -96,6 +96,9 @@ def set_up(request: Request, checkpoint: Checkpoint | None, world: World, precom
         asked, config = with_changes(asked, rows), with_changes(config, rows)
         precompiler.start(config)
     plan = Plan.of(config)
+    record = start.record
+    if isinstance(corpus, Corpus) and config.data.has_conversations:
+        record = record | {"overlong_conversations": corpus.overlong(plan.seq_len)}
     return Setup(
         asked,
         config,
@@ -108,7 +111,7 @@ def set_up(request: Request, checkpoint: Checkpoint | None, world: World, precom
         _benchmarks(request, config, corpus.tokenizer, world) if config.eval.tasks else None,
         start.checkpoint,
         start.source,
-        start.record,
+        record,
         start.fork,
     )
 

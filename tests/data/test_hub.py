@@ -93,9 +93,15 @@ def test_streaming_from_a_hub_downloads_only_the_start_and_prints_nothing(tmp_pa
     start = {"kind": "hf", "path": "someone/stories", "config": "long", "max_tokens": 1000}
     start |= {"tokenizer": "someone/model", "cache_dir": str(tmp_path / "cache")}
     configs = [start, start | {"path": "someone/typo"}, start | {"tokenizer": "someone/typo"}]
+    chats = pyarrow.table({"id": [0, 1], "prompt": ["a", "b"], "completion": ["c", "d"]})
+    pyarrow.parquet.write_table(chats, write(tmp_path / "hub/someone/chats/train.parquet", b""))
+    template = "{% for m in messages %}{{ m.content }}:<|end|>{% endfor %}"
+    write(tmp_path / "hub/someone/model/chat_template.jinja", template)
+    configs.append(start | {"kind": "chat", "path": "someone/chats", "config": None})
 
     hub, process = prepare_from_hub(tmp_path, configs)
-    streamed, no_dataset, no_tokenizer = map(json.loads, process.stdout.splitlines())
+    streamed, no_dataset, no_tokenizer, chat = map(json.loads, process.stdout.splitlines())
+    assert chat.get("texts") == ["a:c:", "b:d:"], chat
     assert "error" not in streamed, streamed["error"]
     *whole, _ = streamed["texts"]
     assert len(whole) > 5 and whole == TEXTS[: len(whole)]

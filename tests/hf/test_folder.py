@@ -13,8 +13,8 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hydralm
+from hydralm.data.hub import is_hub_name
 from hydralm.hf.tokenizer import convert_tokenizer
-from hydralm.runs.pretrained import is_hub_name
 from tests.data.mock_hub import MockHub
 from tests.support.docs import python_examples
 

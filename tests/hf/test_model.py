@@ -60,7 +60,7 @@ def test_the_loss_is_hydralms_own_with_its_auxiliary_part():
     assert auxiliary > 0.01
     for count, options in ((7, {}), (20, {"num_items_in_batch": 20})):
         loss = model(tokens, position_ids=positions, labels=tokens, **options).loss
-        torch.testing.assert_close(loss, (total + auxiliary) / count)
+        torch.testing.assert_close(loss, (total + auxiliary * 7 / 9) / count)
 
 
 def assert_the_cache_changes_nothing(model, inputs, **options):

@@ -180,3 +180,18 @@ def test_a_closed_pipe_ends_the_command_quietly(export, monkeypatch, capsys):
 )
 def test_mistakes_get_a_short_message(refusal, export, arguments, message):
     assert message in refusal("generate", export, *arguments)
+
+
+def test_a_text_ends_before_its_first_stop_string(loaded, run, command):
+    options = {"max_tokens": 20, "sampling": hydralm.Sampling(seed=3)}
+    prompts = ["the cat", "a dog sees "]
+    whole = hydralm.generate(*loaded, prompts, **options)
+    inside, never_finished = whole[0][6:13], whole[1][-2:] + "\0"
+    assert len(inside) == 7
+    expected = [text.partition(inside)[0] for text in whole]
+    assert hydralm.generate(*loaded, prompts, stop=[never_finished, inside], **options) == expected
+    assert hydralm.generate(*loaded, prompts[0], stop=inside, **options) == expected[0]
+    printed = command("generate", run, "--prompt=the cat", "--max-tokens=20", "--seed=3", f"--stop={inside}")
+    assert printed == f"the cat{expected[0]}\n"
+    with pytest.raises(hydralm.UserError, match="stop='' would end every text"):
+        hydralm.generate(*loaded, prompts, stop="")

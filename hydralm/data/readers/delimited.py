@@ -34,10 +34,10 @@ class _Row(NamedTuple):
 
 
 def read_delimited(path: Path, reading: Reading, usual_delimiter: str) -> Iterator[str]:
-    return reading.records(str(path), "line", _texts(path, reading, usual_delimiter))
+    return reading.records(str(path), "line", _records(path, reading, usual_delimiter))
 
 
-def _texts(path: Path, reading: Reading, usual_delimiter: str) -> Iterator[tuple[int, str]]:
+def _records(path: Path, reading: Reading, usual_delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
     # The module's limit is global, and 128 KB unless it is raised.
     csv.field_size_limit(max(csv.field_size_limit(), min(reading.max_record_characters, 2**31 - 1)))
     lines = whole_lines(path, reading)
@@ -46,7 +46,7 @@ def _texts(path: Path, reading: Reading, usual_delimiter: str) -> Iterator[tuple
         reading.skipped["empty files"] += 1
         return
     header = _find_header(path, reading, top, reading.config.delimiter or usual_delimiter + _DELIMITERS)
-    column = header.cells.index(reading.require_column(str(path), header.cells))
+    columns = {name: header.cells.index(name) for name in reading.columns(str(path), header.cells)}
     if titles := sum(bool(line.strip(_DELIMITERS + " \n")) for line in top[: header.line - 1]):
         reading.skipped["lines above a header"] += titles
 
@@ -61,10 +61,12 @@ def _texts(path: Path, reading: Reading, usual_delimiter: str) -> Iterator[tuple
         elif following is None and _is_total(row):
             reading.skipped["total rows"] += 1
         # A short row at the end is a footer, or what is left of a file that was cut.
-        elif len(row.cells) <= column or (following is None and len(row.cells) < header.filled):
+        elif len(row.cells) <= max(columns.values()) or (
+            following is None and len(row.cells) < header.filled
+        ):
             reading.skipped["incomplete rows"] += 1
         else:
-            yield row.line, row.cells[column]
+            yield row.line, {name: row.cells[index] for name, index in columns.items()}
         row = following
 
 

@@ -56,21 +56,8 @@ def _json_values(path: Path, reading: Reading) -> Iterator[tuple[int, object]]:
                     raise scanner.invalid("expected , or ]")
         else:
             line, value = scanner.value()
-            yield from ((line, record) for record in _unwrapped(value, str(path), reading))
-
-
-def _unwrapped(value: object, place: str, reading: Reading) -> list[object]:
-    """Opens {"data": [record, …]}, {"text": [text, …]} and pandas' {"text": {"0": text, …}}."""
-    if not isinstance(value, dict):
-        return [value]
-    column = reading.find_column(place, value)
-    if column is None:
-        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        return lists[0] if len(lists) == 1 else [value]
-    texts = value[column]
-    if isinstance(texts, dict) and all(key.isdigit() for key in texts):
-        return list(texts.values())
-    return texts if isinstance(texts, list) else [value]
+            records = reading.unwrapped(str(path), value) if isinstance(value, dict) else [value]
+            yield from ((line, record) for record in records)
 
 
 class _Scanner:

@@ -1,4 +1,4 @@
-"""Parquet, of which only the column with the text is read."""
+"""Parquet, of which only the columns with the text are read."""
 
 import io
 import shutil
@@ -22,6 +22,7 @@ def _records(path: Path, reading: Reading) -> Iterator[object]:
     import pyarrow
     import pyarrow.parquet
 
+    binary = pyarrow.binary(), pyarrow.large_binary()
     with ExitStack() as stack:
         file = stack.enter_context(open_bytes(path))
         if not isinstance(getattr(file, "raw", None), io.FileIO):  # Parquet is read from its end
@@ -30,14 +31,15 @@ def _records(path: Path, reading: Reading) -> Iterator[object]:
         try:
             # With a buffer, a row group is streamed and not read whole.
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            column = reading.require_column(str(path), table.schema_arrow.names)
+            columns = reading.columns(str(path), table.schema_arrow.names)
             bytes_per_row = path.stat().st_size / max(table.metadata.num_rows, 1)
-            for batch in table.iter_batches(_ROWS_AT_ONCE, columns=[column], use_threads=False):
-                values = batch.column(0)
-                if pyarrow.types.is_binary(values.type) or pyarrow.types.is_large_binary(values.type):
-                    values = values.cast(pyarrow.large_string())
+            for batch in table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
+                values = [
+                    (column.cast(pyarrow.large_string()) if column.type in binary else column).to_pylist()
+                    for column in map(batch.column, columns)
+                ]
                 # In a record of its own, a struct is refused as it should be, and not searched for the text.
-                yield from ({column: value} for value in values.to_pylist())
-                reading.advance(bytes_per_row * len(values))
+                yield from (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
+                reading.advance(bytes_per_row * len(batch))
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not a readable Parquet file: {error}") from error

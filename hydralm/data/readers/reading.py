@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from hydralm.common.errors import UserError
 from hydralm.data.config import SourceConfig
@@ -13,6 +14,10 @@ _AROUND_A_NAME = ' \t\xa0\ufeff"'
 _LEADING_BLANKS = re.compile(r"\s*\n")
 # After this many records without the column, its name is taken to be wrong.
 _RECORDS_TO_SEARCH = 1_000
+
+
+def plain_name(name: str) -> str:
+    return name.strip(_AROUND_A_NAME).casefold()
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> str:
@@ -45,7 +50,7 @@ class Reading:
         )
 
     def is_column(self, name: str) -> bool:
-        return name.strip(_AROUND_A_NAME).casefold() == self.config.column.strip().casefold()
+        return plain_name(name) == self.config.column.strip().casefold()
 
     def find_column(self, place: str, names: Iterable[str]) -> str | None:
         """The name as it is spelled here. Case and spaces around it matter only to break a tie."""
@@ -54,20 +59,32 @@ class Reading:
             return matches[0] if matches else None
         if matches.count(self.config.column) == 1:
             return self.config.column
-        raise UserError(f"{place}: the columns {_listed(matches)} all match {self.key}.column. Rename one.")
+        raise UserError(f"{place}: the columns {listed(matches)} all match {self.key}.column. Rename one.")
 
-    def require_column(self, place: str, names: Iterable[str]) -> str:
+    def columns(self, place: str, names: Iterable[str]) -> list[str]:
+        """Those of a table's columns that have to be read."""
         names = list(names)
         column = self.find_column(place, names)
         if column is None:
             raise self.missing_column(place, names)
-        return column
+        return [column]
 
     def missing_column(self, place: str, names: Iterable[str]) -> UserError:
         return UserError(
-            f"{place} has no column {self.config.column!r}. It has: {_listed(names) or 'none'}. "
+            f"{place} has no column {self.config.column!r}. It has: {listed(names) or 'none'}. "
             f"Set {self.key}.column to the one with the text."
         )
+
+    def unwrapped(self, place: str, value: dict[str, Any]) -> list[object]:
+        """Opens JSON's {"data": [record, …]}, {"text": [text, …]} and pandas' {"text": {"0": text, …}}."""
+        column = self.find_column(place, value)
+        if column is None:
+            lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+            return lists[0] if len(lists) == 1 else [value]
+        texts = value[column]
+        if isinstance(texts, dict) and all(key.isdigit() for key in texts):
+            return list(texts.values())
+        return texts if isinstance(texts, list) else [value]
 
     def records(self, name: str, unit: str, records: Iterable[tuple[int, object]]) -> Iterator[str]:
         """The documents in numbered records: mappings that hold the column, or the texts themselves."""
@@ -109,16 +126,19 @@ class Reading:
         if not text:
             self.skipped["empty records"] += 1
             return None
+        return text if self.is_usable(place, text) else None
+
+    def is_usable(self, place: str, text: str) -> bool:
         try:
             size = len(text) if text.isascii() else len(text.encode())
         except UnicodeEncodeError:
             self.skipped["records with half a surrogate pair"] += 1
-            return None
+            return False
         if size > self.max_document_bytes:
             raise self.too_large(place)
-        return text
+        return True
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     shown = [repr(name[:40]) for name in names]
     return ", ".join(shown[:30]) + (", …" if len(shown) > 30 else "")
