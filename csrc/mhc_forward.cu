@@ -35,30 +35,23 @@ KERNEL mhc_forward(const Chunk* streams, const Chunk* update, const float* post,
     }
     commit_copies();
   };
-  UNROLLED(step, STAGES - 1) fetch(step);
+  UNROLLED(step, STAGES) fetch(step);
 
   Chunk own_fn[GROUPS][N];
   float gains[8];
-  UNROLLED(group, GROUPS) UNROLLED(i, N) {
-    float values[8];
-    load_floats(values, fn + (min(8 * group + own_token(), ROWS - 1) * N + i) * WIDTH + 8 * own_row_chunk());
-    own_fn[group][i] = pack(values);
-  }
+  UNROLLED(group, GROUPS) UNROLLED(i, N) own_fn[group][i] = own_fn_chunk(fn, group, i);
   load_floats(gains, gain + 8 * own_row_chunk());
   shared.moments.start();
+  wait_for_copies<STAGES - 1>();
   sync_cluster();
 
   for (unsigned step = 0; step < walk.steps; ++step) {
-    wait_for_copies<STAGES - 2>();
-    fetch(step + STAGES - 1);
     const Stage& stage = shared.stages[step % STAGES];
     const Index token = walk.token(step, own_token());
 
     Chunk x[N];
     write_streams(x, stage.streams, stage.update, stage.writes[own_token()]);
-    if (!COLLAPSE && token < tokens) UNROLLED(i, N) written[(token * N + i) * ROW_CHUNKS + own_row_chunk()] = x[i];
-
-    Moments& part = shared.moments.own();
+    Moments& part = shared.moments.own(step);
     UNROLLED(group, GROUPS) {
       float4 even = {}, odd = {};  // each has a use for only one of the two streams that it is given
       UNROLLED(i, N) multiply_rows(i % 2 ? odd : even, x, i - i % 2, own_fn[group][i]);
@@ -67,7 +60,11 @@ KERNEL mhc_forward(const Chunk* streams, const Chunk* update, const float* post,
     float gram[N][N];
     UNROLLED(i, N) dot_streams(gram[i], x, x[i]);
     if (on_diagonal()) UNROLLED(i, N) UNROLLED(j, N) if (j <= i) part.gram[Moments::at(i, j)] = gram[i][j];
-    shared.moments.run(step);
+    wait_for_copies<STAGES - 2>();
+    shared.moments.send(step);
+    fetch(step + STAGES);
+    if (!COLLAPSE && token < tokens) UNROLLED(i, N) written[(token * N + i) * ROW_CHUNKS + own_row_chunk()] = x[i];
+    shared.moments.receive(step);
 
     const Read read(shared.moments.own_total(step), base, scale, eps);
     float u[8];
@@ -85,11 +82,14 @@ KERNEL mhc_forward(const Chunk* streams, const Chunk* update, const float* post,
   // Sinkhorn is one long chain of small steps, so it waits until each thread can take a token of its own.
   sync_cluster();
   if constexpr (!COLLAPSE)
-    walk.for_each_token([&](Index token) {
+    for (int index = (threadIdx.x / 32 * CLUSTER + block_rank()) * 32 + threadIdx.x % 32; index < walk.steps * TILE;
+         index += THREADS * CLUSTER) {
+      const Index token = walk.token(index / TILE, index % TILE);
+      if (token >= tokens) continue;
       const Read read(moments[token], base, scale, eps);
       Sinkhorn sinkhorn(read.logits + 2 * N, eps.map);
       sinkhorn.run();
       UNROLLED(i, N) next_pre[token * N + i] = read.pre[i], next_post[token * N + i] = 2 * sigmoid(read.logits[N + i]);
       UNROLLED(k, N * N) next_comb[token * (N * N) + k] = sinkhorn.matrix[k];
-    });
+    }
 }

@@ -62,14 +62,6 @@ struct Walk {
   }
 
   int token(int step, int place) const { return first - step * stride + place; }
-
-  // Shares out all the cluster's tokens, one to a thread.
-  template <class Visit>
-  void for_each_token(Visit visit) const {
-    const int start = (threadIdx.x / 32 * CLUSTER + block_rank()) * 32 + threadIdx.x % 32;
-    for (int index = start; index < steps * TILE; index += THREADS * CLUSTER)
-      if (const int at = token(index / TILE, index % TILE); at < tokens) visit(Index(at));
-  }
 };
 
 inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -97,7 +89,6 @@ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING>
 inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-  __syncthreads();
 }
 
 // This block's columns of a tile, from a tensor [tokens, COUNT, WIDTH].
@@ -131,6 +122,13 @@ inline void load_floats(float (&x)[8], const float* from) {
     const float4 four = reinterpret_cast<const float4*>(from)[half];
     x[4 * half] = four.x, x[4 * half + 1] = four.y, x[4 * half + 2] = four.z, x[4 * half + 3] = four.w;
   }
+}
+
+// Lane 4g + t gets row g of a group of fn's rows, at its own chunk of a stream.
+inline Chunk own_fn_chunk(const float* fn, int group, int stream) {
+  float values[8];
+  load_floats(values, fn + (min(8 * group + own_token(), ROWS - 1) * N + stream) * WIDTH + 8 * own_row_chunk());
+  return pack(values);
 }
 
 // Both directions must round the written streams alike, since the backward one writes them again.
@@ -191,23 +189,22 @@ inline void sync_cluster() {
 template <class Sums>
 struct Reduction {
   static constexpr int FLOATS = sizeof(Sums) / 4;
-  Sums of_warps[WARPS][TILE];
-  Sums of_blocks[2][CLUSTER][TILE];  // a block can be one step ahead of another
+  Sums of_warps[2][WARPS][TILE], of_blocks[2][CLUSTER][TILE];  // a warp can be one step ahead of another
   unsigned long long landed[2];
 
   // `sync_cluster` must follow.
   void start() {
-    for_each_item<WARPS * TILE * FLOATS>([&](unsigned i) { reinterpret_cast<float*>(of_warps)[i] = 0; });
+    for_each_item<2 * WARPS * TILE * FLOATS>([&](unsigned i) { reinterpret_cast<float*>(of_warps)[i] = 0; });
     if (CLUSTER > 1 && threadIdx.x == 0) {
       UNROLLED(side, 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(&landed[side])) : "memory");
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
   }
 
-  Sums& own() { return of_warps[threadIdx.x / 32][own_token()]; }
+  Sums& own(unsigned step) { return of_warps[step % 2][threadIdx.x / 32][own_token()]; }
 
-  // A cluster's barrier would also wait for the stores to global memory, so each block counts the bytes that land.
-  void run(unsigned step) {
+  // This is the block's barrier for all else in a step too.
+  void send(unsigned step) {
     const unsigned barrier = shared_address(&landed[step % 2]);
     __syncthreads();
     if (CLUSTER > 1 && threadIdx.x == 0)
@@ -215,7 +212,7 @@ struct Reduction {
     for_each_item<TILE * FLOATS / 2>([&](unsigned i) {
       float2 sum = {};
       UNROLLED(warp, WARPS) {
-        const float2 part = reinterpret_cast<float2*>(of_warps[warp])[i];
+        const float2 part = reinterpret_cast<float2*>(of_warps[step % 2][warp])[i];
         sum.x += part.x, sum.y += part.y;
       }
       float2* to = reinterpret_cast<float2*>(of_blocks[step % 2][block_rank()]) + i;
@@ -225,10 +222,14 @@ struct Reduction {
                      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%3, %4}, [landed]; }"
                      ::"r"(shared_address(to)), "r"(barrier), "r"(rank), "f"(sum.x), "f"(sum.y) : "memory");
     });
-    __syncthreads();
-    if (CLUSTER > 1)
+  }
+
+  // A cluster's barrier would also wait for the stores to global memory, so each block counts the bytes that land.
+  void receive(unsigned step) {
+    if (CLUSTER == 1) __syncthreads();
+    else
       asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
-                   ::"r"(barrier), "r"(step / 2 % 2) : "memory");
+                   ::"r"(shared_address(&landed[step % 2])), "r"(step / 2 % 2) : "memory");
   }
 
   float total(unsigned step, int place, int entry) const {

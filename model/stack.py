@@ -127,7 +127,8 @@ class HydraLM(nn.Module):
         for layer, layer_state in zip(self.layers, layer_states, strict=True):
             with recomputation.entering(streams.streams if isinstance(streams, PendingWrite) else streams):
                 output = run(layer, streams, context, layer_state)
-            done = streams if isinstance(streams, PendingWrite) else output
+            done = streams if isinstance(streams, PendingWrite) else output  # the write that this layer did
+            assert done.update is not None
             recomputation.record(connection_of(layer).write, done.maps, done.update)
             streams = output.streams
             own = streams if isinstance(streams, PendingWrite) else output
@@ -144,7 +145,7 @@ class HydraLM(nn.Module):
         if config.kind == "none":
             fused = not config.recompute
         else:
-            shape = streams.device, streams.dtype, *streams.shape[2:]
+            shape = streams.device, streams.dtype, config.n, self.config.width
             fused = self.config.norm == "rmsnorm" and mhc.fuses_writes(self.kernels.mhc, *shape)
         return with_empty_write(streams, config) if fused else streams
 

@@ -12,6 +12,7 @@ from hydralm.kernels.hardware import H100, gpu_of
 
 TILE = 8  # tokens
 COLUMNS_PER_WARP = 32
+PREPARERS = 128  # tokens for a block of `mhc_prepare`
 STRIP = 32  # columns that a block of `mhc_totals` sums
 # By the number of streams: the warps whose part of fn's gradient fits one multiprocessor's registers.
 MOST_WARPS = {1: 12, 2: 12, 3: 8, 4: 8}
@@ -39,9 +40,11 @@ def forward(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], epsilons: Sequence[float], iterations: int
 ) -> None:
     """The tensors are in the kernel's order. A collapse has 0 iterations, and only the first two outputs."""
-    absent = [None] * (6 - len(outputs))
-    kernel = _load("forward", inputs[0].device, *inputs[0].shape[2:], iterations)
-    kernel.walk(inputs[0], [*_operands(inputs), *outputs, *absent], epsilons)
+    batch, length, n, width = inputs[0].shape
+    if tokens := batch * length:
+        tensors = *_operands(inputs), *outputs, *[None] * (6 - len(outputs))
+        kernel = _load("forward", inputs[0].device, n, width, iterations)
+        kernel.walk(tokens, *tensors, tokens, *map(float, epsilons))
 
 
 def backward(
@@ -55,18 +58,27 @@ def backward(
     accumulate: bool,
 ) -> None:
     """Fills `d_inputs`. With `accumulate`, it adds to those of the parameters."""
-    streams, fn = inputs[0], inputs[4]
+    streams, update, post, comb, fn, base, scale, gain = _operands(inputs)
     batch, length, n, width = streams.shape
-    kernel = _load("backward", streams.device, n, width, iterations)
-    clusters = kernel.clusters_for(streams)
-    partials = [moments.new_empty(clusters, size) for size in (fn.numel(), kernel.cluster * STRIP, width)]
-    # As `Prepared` in the source.
-    prepared = moments.new_empty(batch, length, _padded(n + n * n, 4) + _padded(len(fn), 8) + 4 * n + 4)
-    given = [*map(_dense, d_outputs), *[None] * (4 - len(d_outputs))]
-    kernel.walk(streams, [*_operands(inputs), moments, *given, prepared, *d_inputs[:4], *partials], epsilons)
-    totals = nvrtc.load("mhc_backward.cu", "mhc_totals", streams.device, **kernel.macros)
-    strips = (fn.numel() + width) // STRIP + 1
-    totals.launch((strips,), 8 * STRIP, *partials, *d_inputs[4:], clusters, accumulate, overlap=True)
+    d_normed, d_written, d_post, d_comb = [*map(_dense, d_outputs), None, None, None][:4]
+    kernel, tokens = _load("backward", streams.device, n, width, iterations), batch * length
+    prepare, totals = (
+        nvrtc.load("mhc_backward.cu", name, streams.device, **kernel.macros)
+        for name in ("mhc_prepare", "mhc_totals")
+    )
+    clusters, preparers = kernel.clusters_for(tokens), math.ceil(tokens / PREPARERS)
+    d_fn, d_gain = moments.new_empty(clusters, fn.numel()), moments.new_empty(clusters, width)
+    d_base_scale = moments.new_empty(clusters + preparers, STRIP)
+    partials = d_fn, d_base_scale, d_gain
+    if tokens:
+        # As `Prepared` in the source.
+        prepared = moments.new_empty(tokens, _padded(n + n * n, 4) + _padded(len(fn), 8) + 4 * n + 4)
+        maps = post, comb, base, scale, moments, d_post, d_comb, prepared, d_base_scale[clusters:]
+        prepare.launch((preparers,), PREPARERS, *maps, tokens, *map(float, epsilons))
+        given = streams, update, fn, scale, gain, prepared, d_normed, d_written
+        kernel.walk(tokens, *given, *d_inputs[:4], *partials, tokens, overlap=True)
+    strips, heights = (fn.numel() + width) // STRIP + 1, (clusters, len(d_base_scale))
+    totals.launch((strips,), 8 * STRIP, *partials, *d_inputs[4:], *heights, accumulate, overlap=True)
 
 
 def macros(direction: str, n: int, width: int, iterations: int) -> dict[str, int]:
@@ -75,7 +87,13 @@ def macros(direction: str, n: int, width: int, iterations: int) -> dict[str, int
     blocks, stages = (2, 2) if direction == "forward" else (2 if 3 * warps <= MOST_WARPS[n] else 1, 3)
     shared = (H100.shared_memory + SYSTEM_SHARED_BYTES) // blocks - SYSTEM_SHARED_BYTES
     sizes = {"N": n, "WIDTH": width, "ITERATIONS": iterations}
-    return sizes | {"CLUSTER": cluster, "BLOCKS": blocks, "STAGES": stages, "SHARED_BYTES": shared}
+    return sizes | {
+        "CLUSTER": cluster,
+        "BLOCKS": blocks,
+        "STAGES": stages,
+        "SHARED_BYTES": shared,
+        "EARLY": 1,
+    }
 
 
 class _Walker(nvrtc.Kernel):
@@ -98,14 +116,12 @@ class _Walker(nvrtc.Kernel):
             if status or not self._resident:
                 raise nvrtc.CudaError(f"no cluster of {name} fits this GPU ({status.name})")
 
-    def clusters_for(self, streams: Tensor) -> int:
-        return min(self._resident, math.ceil(streams.shape[0] * streams.shape[1] / TILE))
+    def clusters_for(self, tokens: int) -> int:
+        return min(self._resident, math.ceil(tokens / TILE))
 
-    def walk(self, streams: Tensor, tensors: list[Tensor | None], epsilons: Sequence[float]) -> None:
-        if tokens := streams.shape[0] * streams.shape[1]:
-            grid = (self.clusters_for(streams) * self.cluster,)
-            scalars = tokens, *map(float, epsilons)
-            self.launch(grid, self._threads, *tensors, *scalars, shared_memory=self._shared_memory)
+    def walk(self, tokens: int, *arguments: object, overlap: bool = False) -> None:
+        grid = (self.clusters_for(tokens) * self.cluster,)
+        self.launch(grid, self._threads, *arguments, shared_memory=self._shared_memory, overlap=overlap)
 
 
 @functools.cache
