@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 
 # The stored names leave out the Megatron slots that hold each part of a layer.
-STORED_NAMES = {".mixer.module.": ".mixer.", ".norm.junction.": ".junction."}
+STORED_NAMES = {"mixer.module.": "mixer.", "norm.junction.": "junction.", "mixer.": ""}
 OWN_NAMES = {stored: own for own, stored in STORED_NAMES.items()}
 
 
@@ -118,6 +119,6 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def _renamed(name: str, changes: Mapping[str, str]) -> str:
-    for old, new in changes.items():
-        name = name.replace(old, new, 1)
-    return name
+    """Within a layer, the first of `changes` that fits."""
+    slots = "|".join(map(re.escape, changes))
+    return re.sub(rf"^(layers\.\d+\.)({slots})", lambda found: found[1] + changes[found[2]], name)

@@ -14,6 +14,7 @@ from hydralm.model.stack import meta_model
 from hydralm.runs import export as export_format
 from hydralm.runs.source import open_source
 from tests.inference.support import ON_ANY_DEVICE, write_new_text
+from tests.support.models import EVERY_PART, tiny_model
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -50,6 +51,14 @@ def test_a_run_and_its_export_give_the_trained_models_logits(name, request, comm
         assert model.head.weight.dtype == model.dtype
     stored = load_file(path / "model.safetensors")
     assert any(key.endswith("_blocks") for key in stored) == (name == "run")
+
+
+def test_every_optional_part_comes_back_from_an_export(run, tmp_path):
+    tokenizer = hydralm.Tokenizer.load(run)
+    model = tiny_model(*EVERY_PART, "model.moe.weights=bf16", f"model.vocab_size={tokenizer.vocab_size}")
+    export_format.write_export(tmp_path / "export", model.config, tokenizer, 20, model.state_dict())
+    assert open_source(tmp_path / "export").read_weights().keys() == model.state_dict().keys()
+    assert_close(logits_of(hydralm.load(tmp_path / "export")[0]), logits_of(model), 2e-2)
 
 
 def test_experts_are_stored_as_gpt_oss_stores_them(run, export):
