@@ -226,10 +226,12 @@ def test_a_system_column_is_the_first_message_and_unanswered_records_are_counted
         {"system": TALK[0]["content"], "messages": TALK[1:]},
         {"messages": TALK[:2]},
         {"messages": None},
+        {"prompt": None, "completion": "a"},
+        {"prompt": "a", "completion": " "},
     ]
     corpus = chat(write_records(tmp_path / "a.jsonl", records))
     assert stored_documents(corpus) == [encoded(corpus.tokenizer, TALK)[0].tolist()]
-    assert "Skipped conversations with an empty answer or none: 2." in corpus.describe()
+    assert "with an empty turn: 2, conversations without an answer: 2." in corpus.describe()
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,10 @@ class ConversationReading(Reading):
             messages = self._messages(place, record)
             while messages and messages[-1]["role"] != "assistant":  # nothing after the last answer is scored
                 messages.pop()
-            answers = [message["content"].strip() for message in messages if message["role"] == "assistant"]
-            if not answers or not all(answers):
-                self.skipped["conversations with an empty answer or none"] += 1
+            if not messages:
+                self.skipped["conversations without an answer"] += 1
+            elif any(m["role"] in ("user", "assistant") and not m["content"].strip() for m in messages):
+                self.skipped["conversations with an empty turn"] += 1
             elif self.is_usable(place, conversation := Conversation(messages, place)):
                 yield conversation
 
