@@ -1,54 +1,77 @@
 // The grouped products for many tokens on Hopper, with MXFP4 weights decoded into wgmma's A registers.
 //
-// A persistent block computes tiles of 256 outputs by 128 sorted rows. One warpgroup gathers rows and
-// copies panels into a ring of stages; two others multiply, 128 outputs each. The second of those runs
-// LAG stages behind the first, so that one keeps the tensor cores busy while the other writes its tile.
-// A lane ends up with four neighbouring outputs of 32 rows, and writes them straight from registers.
+// A persistent block computes tiles of 256 outputs by 128 sorted rows, with four warpgroups. One gathers
+// rows and copies panels into a ring of stages. Two multiply, 128 outputs each, and leave their halves
+// of a tile in shared memory. The last applies the epilogue and writes whole cache lines, while the next
+// tile is being multiplied.
 //
 // Macros, beside those of experts_hopper.cuh:
 //   EXPERTS
 //   SLOTS_A_ROW   how many slots each row of x serves; 0 if x is sorted already
 //   EPILOGUE      one of the three below
 #include "experts_hopper.cuh"
-#include "experts_hopper_ptx.cuh"
-#include "mxfp4.cuh"
+#include "experts_hopper_extras.cuh"
 
 enum { LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD };
 
-constexpr int TILE_ROWS = 128, WARPGROUP = 128, STAGES = 8, LAG = 3;
+constexpr int TILE_ROWS = 128, HALF_OUTPUTS = 128, HALVES_DOWN = (OUTPUTS - 1) / HALF_OUTPUTS + 1;
 constexpr int PENDING = 2;  // groups of products in flight while the next operands are decoded
-// SWIGLU_BACKWARD sends for a tile's gate and up at this panel, and then loads this many rows ahead.
-constexpr int PREFETCH_PANEL = 8 % PANELS_ACROSS, AHEAD = 8;
+constexpr int BATCH = 8;    // rows that a warp takes through SWIGLU_BACKWARD at a time
+constexpr unsigned ONES = 0x3F803F80;
+constexpr bool BOXES = SLOTS_A_ROW == 0;  // sorted rows need no gathering, so the copy engine brings them
 
-// What a warp needs to know of a tile's rows in order to write them.
-struct alignas(8) Routes {
-    int slots[TILE_ROWS];
-    float gates[TILE_ROWS];
+// The spare 16 bytes put a lane's rows into other banks than its neighbours'.
+using FinishedRow = uint4[HALF_OUTPUTS / 8 + 1];
+
+struct Handover {
+    FinishedRow finished[2][TILE_ROWS];
+    uint4 both[2][BATCH][EPILOGUE == SWIGLU_BACKWARD ? WARPGROUP : 1];  // gate and up, for the next two batches
+    Barrier multiplied[2], written[2];
+    int starts[EXPERTS + 1], tiles;
 };
+
+using Rows = uint4[TILE_ROWS][8];
+constexpr int STAGES = (SHARED_MEMORY - sizeof(Handover)) / (sizeof(Rows) + sizeof(Panel) + 2 * sizeof(Barrier));
 
 struct Ring {
-    uint4 rows[STAGES][TILE_ROWS][8];
+    Rows rows[STAGES];
     Panel panels[STAGES];
-    Routes routes[PANEL_SLABS];
-    Barrier full[STAGES], empty[STAGES], head_start;
-    int starts[EXPERTS + 1];
+    Barrier full[STAGES], empty[STAGES];
 };
 
-// This block's tiles, in order. Neighbouring blocks take the same rows, and so find them in L2.
-struct Tile {
-    int expert = 0, down, first, end;  // rows from `first`, as far as they are below `end`
-    int index = static_cast<int>(blockIdx.x) - static_cast<int>(gridDim.x), row_tiles_before = 0;
+struct Shared : Ring, Handover {};
+static_assert(sizeof(Shared) <= SHARED_MEMORY);
 
-    __device__ bool next(const int* starts) {
-        index += gridDim.x;
-        down = index % PANELS_DOWN;
-        for (; expert < EXPERTS; ++expert) {
-            end = starts[expert + 1];
-            first = starts[expert] + (index / PANELS_DOWN - row_tiles_before) * TILE_ROWS;
+// This block's jobs, in order. Neighbouring blocks take the same rows, and so find them in L2.
+struct Job {
+    int row_tile, down, halves;  // a bit for each half to compute
+    unsigned index = blockIdx.x - gridDim.x;
+
+    __device__ bool next(unsigned tiles) {
+        unsigned tile = index += gridDim.x;
+        halves = 3;
+        // If a last round would leave most blocks idle, two share each of its tiles.
+        if (const unsigned first = index - blockIdx.x; first + gridDim.x / 2 >= tiles)
+            tile = first + blockIdx.x / 2, halves = 1 << blockIdx.x % 2;
+        row_tile = tile / PANELS_DOWN;
+        // A last panel of only one half is quick, so the blocks take turns with it.
+        down = (tile + (HALVES_DOWN % 2 ? row_tile * PANELS_DOWN / gridDim.x : 0)) % PANELS_DOWN;
+        if (HALVES_DOWN % 2 && down == PANELS_DOWN - 1) halves &= 1;
+        return tile < tiles && halves;
+    }
+};
+
+struct Tile : Job {
+    int expert = 0, row_tiles_before = 0, first, end;  // rows from `first`, as far as they are below `end`
+
+    __device__ bool next(const Handover& shared) {
+        if (!Job::next(shared.tiles)) return false;
+        for (;; ++expert) {
+            end = shared.starts[expert + 1];
+            first = shared.starts[expert] + (row_tile - row_tiles_before) * TILE_ROWS;
             if (first < end) return true;
-            row_tiles_before += (end - starts[expert] + TILE_ROWS - 1) / TILE_ROWS;
+            row_tiles_before += (end - shared.starts[expert] + TILE_ROWS - 1) / TILE_ROWS;
         }
-        return false;
     }
 
     __device__ int row(int offset) const { return min(first + offset, end - 1); }
@@ -61,37 +84,36 @@ struct Tensors {
     const float* gates;  // sorted
     bf16* both;          // gate and up, sorted: SWIGLU_FORWARD writes it unless it is null, SWIGLU_BACKWARD reads it
     bf16* out;           // LINEAR: in slot order. The others: sorted; the hidden values, or the gradient of `both`
-    float* terms;        // [slots, OUTPUTS / 32], which add up to the gradients of the gates
+    float* terms;        // [slots, HALVES_DOWN], which add up to the gradients of the gates
 };
 
-__device__ inline void produce(Ring& ring, const Tensors& tensors) {
+__device__ inline void produce(Shared& shared, const Tensors& tensors, const TensorMap& sorted) {
     const int piece = threadIdx.x % 8, offset = threadIdx.x / 8;
+    if (BOXES && threadIdx.x > 0) return;
     Cursor<STAGES> cursor;
-    for (Tile tile; tile.next(ring.starts);) {
-        const uint4* sources[8];
+    for (Tile tile; tile.next(shared);) {
+        unsigned sources[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const int row = tile.row(16 * i + offset);
-            const long long source = SLOTS_A_ROW ? tensors.order[row] / max(SLOTS_A_ROW, 1) : row;
-            sources[i] = reinterpret_cast<const uint4*>(tensors.x + source * INPUTS) + piece;
+            sources[i] = SLOTS_A_ROW ? static_cast<unsigned>(tensors.order[row]) / max(SLOTS_A_ROW, 1) : row;
         }
         const Panel* panels = tensors.panels + (static_cast<long long>(tile.expert) * PANELS_DOWN + tile.down) * PANELS_ACROSS;
 #pragma unroll 1
         for (int across = 0; across < PANELS_ACROSS; ++across, cursor.advance()) {
-            ring.empty[cursor.stage].wait(cursor.parity ^ 1);
+            Barrier& full = shared.full[cursor.stage];
+            shared.empty[cursor.stage].wait(cursor.parity ^ 1);
             if (threadIdx.x == 0) {
-                ring.full[cursor.stage].arrive_expecting(sizeof(Panel));
-                ring.full[cursor.stage].copy(&ring.panels[cursor.stage], panels + across, sizeof(Panel));
+                full.arrive_expecting(sizeof(Panel) + BOXES * sizeof(shared.rows[0]));
+                full.copy(&shared.panels[cursor.stage], panels + across, sizeof(Panel));
+                if (BOXES) full.copy_box<1>(shared.rows[cursor.stage], sorted, tile.first, across * SLAB_INPUTS);
             }
+            if (BOXES) continue;
+            const bf16* column = tensors.x + across * SLAB_INPUTS + 8 * piece;
 #pragma unroll
             for (int i = 0; i < 8; ++i)
-                copy_16_bytes(&ring.rows[cursor.stage][16 * i + offset][piece ^ offset % 8], sources[i] + 8 * across);
-            ring.full[cursor.stage].arrive_after_copies();
-            if (EPILOGUE == SWIGLU_BACKWARD && across == PREFETCH_PANEL) {
-                const int output = tile.down * PANEL_SLABS * SLAB_OUTPUTS;
-                const long long place = static_cast<long long>(tile.row(threadIdx.x)) * OUTPUTS + output;
-                prefetch_to_l2(tensors.both + 2 * place, 4 * min(OUTPUTS - output, PANEL_SLABS * SLAB_OUTPUTS));
-            }
+                copy_16_bytes(&shared.rows[cursor.stage][16 * i + offset][piece ^ offset % 8], column + static_cast<unsigned long long>(sources[i]) * INPUTS);
+            full.arrive_after_copies();
         }
     }
     wait_for_copies();
@@ -110,180 +132,258 @@ struct Codes {
         }
     }
 
-    // Output q's pair of inputs in word w, as bf16. The product copies each nibble to both its places.
-    __device__ unsigned pair(int w, int q) const {
-        const unsigned nibbles = (words[w] >> q / 2 * 8) & (0x000F000F << q % 2 * 4);
-        const unsigned tiny = nibbles * (0x1040 >> q % 2 * 4) & ELEMENT_BITS;
-        const unsigned scale = TRANSPOSED ? scales[w] : repeat_half(scales[w / 4 * 2 + q / 2], q % 2);
-        return multiply_pairs(multiply_pairs(tiny, TWO_TO_126), scale);
-    }
+    __device__ unsigned scale(int w, int q) const { return TRANSPOSED ? scales[w] : repeat_half(scales[w / 4 * 2 + q / 2], q % 2); }
 };
 
-// Lane 4g + t has rows 2t + row_offset(i) of a tile, for i below 32.
-__device__ constexpr int row_offset(int i) { return i / 2 * 8 + i % 2; }
-
-// A lane's part of a finished tile: four neighbouring outputs of each of its rows.
-struct Result {
-    const float (&sums)[2][64];
-    const int* slots;
-    const float* gates;
-    int first_row, rows_left, output;
-
-    __device__ bool live(int i) const { return row_offset(i) < rows_left; }
-
-    __device__ float at(int i, int q) const { return sums[q / 2][i / 2 * 4 + q % 2 * 2 + i % 2]; }
-
-    __device__ uint2 rounded(int i) const { return {to_bf16_pair(at(i, 0), at(i, 1)), to_bf16_pair(at(i, 2), at(i, 3))}; }
-
-    // Its place in row i of a sorted matrix that has one T for every four outputs.
-    template <typename T>
-    __device__ T& in(bf16* matrix, int i) const {
-        T* first = reinterpret_cast<T*>(matrix) + static_cast<long long>(first_row) * (OUTPUTS / 4) + output / 4;
-        return first[row_offset(i) * (OUTPUTS / 4)];
+// Adds one stage to the sums, or with `across` 0 starts them. It releases the stage before, once that is read.
+// LARGE is for a warpgroup with a large slab, which no trained weight makes. It applies `factor` and then the scale.
+template <bool LARGE>
+__device__ inline void multiply_stage(float (&sums)[2][64], const Codes& codes, unsigned factor, const Rows& rows, int across, Barrier& before) {
+    const unsigned long long first = swizzled_descriptor(rows);
+    if (LARGE) wait_for_products<0>();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+        unsigned operands[2][4];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const int w = 2 * step + i % 4 / 2, q = i / 4 * 2 + i % 2;
+            const unsigned pair = pair_of(codes.words[w], q);
+            operands[i / 4][i % 4] = multiply_pairs(LARGE ? multiply_pairs(pair, factor) : pair, codes.scale(w, q));
+        }
+        begin_products();
+        multiply_async(sums[0], operands[0], first + 2 * step, step || across);
+        multiply_async(sums[1], operands[1], first + 2 * step, step || across);
+        commit_products();
+        wait_for_products<LARGE ? 0 : PENDING>();
+        if (step == PENDING - 1) arrive_as_warp(before, across);
     }
+}
+
+__device__ inline void multiply(Shared& shared) {
+    const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 - 8, 0), half = warp / 4;
+    const int tiles = __shfl_sync(~0u, shared.tiles, 0);
+    Cursor<STAGES> cursor;
+    int parity = 0;
+    float sums[2][64] = {};
+    for (Job job; job.next(tiles);) {
+        if (!(job.halves >> half & 1)) {
+            for (int across = 0; across < PANELS_ACROSS; ++across, cursor.advance()) {
+                shared.full[cursor.stage].wait(cursor.parity);
+                arrive_as_warp(shared.empty[cursor.stage]);
+            }
+            continue;
+        }
+        int previous = 0;
+#pragma unroll 1
+        for (int across = 0; across < PANELS_ACROSS; ++across, previous = cursor.stage, cursor.advance()) {
+            shared.full[cursor.stage].wait(cursor.parity);
+            const Panel& panel = shared.panels[cursor.stage];
+            const unsigned any_large = reinterpret_cast<const unsigned*>(panel.large)[half];
+            const Codes codes(panel.slabs[warp], lane);
+            const Rows& rows = shared.rows[cursor.stage];
+            if (__builtin_expect(__any_sync(~0u, any_large), 0))
+                multiply_stage<true>(sums, codes, panel.large[warp] ? TWO_TO_126 : ONES, rows, across, shared.empty[previous]);
+            else
+                multiply_stage<false>(sums, codes, 0, rows, across, shared.empty[previous]);
+        }
+        shared.written[half].wait(parity ^= 1);
+        wait_for_products<0>();
+        pin(sums[0]), pin(sums[1]);
+        arrive_as_warp(shared.empty[previous]);
+
+        // Lane 4g + t has outputs 4g to 4g + 3 of its slab, in rows 2t and 2t + 1 of every eight.
+#pragma unroll
+        for (int i = 0; i < 32; ++i) {
+            const int at = i / 2 * 4 + i % 2;
+            uint2* row = reinterpret_cast<uint2*>(shared.finished[half][i / 2 * 8 + lane % 4 * 2 + i % 2]);
+            row[warp % 4 * 8 + lane / 4] = {to_bf16_pair(sums[0][at], sums[0][at + 2]), to_bf16_pair(sums[1][at], sums[1][at + 2])};
+        }
+        shared.multiplied[half].arrive();
+    }
+}
+
+// This block's halves of tiles, in order, and a writing warp's 32 rows of each.
+struct Part {
+    Tile tile;
+    int halves_left = 0, half, first_row, count, first_output;
+
+    __device__ bool next(const Handover& shared) {
+        if (!halves_left && tile.next(shared)) halves_left = tile.halves;
+        const bool found = halves_left;
+        half = halves_left == 2;
+        halves_left &= halves_left - 1;
+        first_row = tile.first + __shfl_sync(~0u, threadIdx.x % WARPGROUP, 0);
+        count = found ? tile.end - first_row : 0;
+        first_output = (2 * tile.down + half) * HALF_OUTPUTS;
+        return found;
+    }
+
+    __device__ static bool inside(int output) { return OUTPUTS % HALF_OUTPUTS == 0 || output < OUTPUTS; }
 };
+
+// Lane i has the slot and the routing weight of row i.
+struct Result : Part {
+    const FinishedRow* rows;
+    int slot;
+    float gate;
+};
+
+// Half of the gate, from a pair of gate and up. The product's two halves are the bits of that float.
+__device__ inline float half_gate(unsigned pair) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(repeat_half(pair, false)), "r"(0x3F000000), "r"(0));
+    return __uint_as_float(pair);
+}
 
 __device__ inline float fast_tanh(float x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
-__device__ inline float swiglu(float gate, float up) { return (0.5f * gate * fast_tanh(0.5f * gate) + 0.5f * gate) * up; }
+__device__ inline float swiglu(unsigned pair) {
+    const float half = half_gate(pair);
+    return (half * fast_tanh(half) + half) * high_of(pair);
+}
 
-__device__ inline void write_linear(const Result& result, bf16* out) {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-        bf16* place = out + result.output + static_cast<long long>(result.slots[row_offset(i)]) * OUTPUTS;
-        store_if(result.live(i), reinterpret_cast<uint2*>(place), result.rounded(i));
+// Sixteen lanes take a row.
+__device__ inline void write_outputs(const Result& result, const Tensors& tensors) {
+    const int piece = threadIdx.x % 16, output = result.first_output + 8 * piece;
+#pragma unroll 4
+    for (int pair = 0; pair < 16; ++pair) {
+        const int i = 2 * pair + threadIdx.x % 32 / 16;
+        const uint4 eight = result.rows[i][piece];
+        const bool live = i < result.count && result.inside(output);
+        const long long row = EPILOGUE == LINEAR ? __shfl_sync(~0u, result.slot, i) : result.first_row + i;
+        const long long place = row * (OUTPUTS / 8) + output / 8;
+        if (EPILOGUE == LINEAR) {
+            store_if(live, reinterpret_cast<uint4*>(tensors.out) + place, eight);
+        } else {
+            const float weight = __shfl_sync(~0u, result.gate, i);
+            const uint2 hidden = {to_bf16_pair(swiglu(eight.x) * weight, swiglu(eight.y) * weight),
+                                  to_bf16_pair(swiglu(eight.z) * weight, swiglu(eight.w) * weight)};
+            store_if(live && tensors.both, reinterpret_cast<uint4*>(tensors.both) + place, eight);
+            store_if(live, reinterpret_cast<uint2*>(tensors.out) + place, hidden);
+        }
     }
 }
 
-__device__ inline void write_swiglu(const Result& result, const Tensors& tensors) {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-        const float weight = result.gates[row_offset(i)];
-        const unsigned hidden = to_bf16_pair(
-            swiglu(result.at(i, 0), result.at(i, 1)) * weight, swiglu(result.at(i, 2), result.at(i, 3)) * weight);
-        store_if(result.live(i) && tensors.both, &result.in<uint2>(tensors.both, i), result.rounded(i));
-        store_if(result.live(i), &result.in<unsigned>(tensors.out, i), hidden);
-    }
-}
-
-// Lane 4g + t gets the sum of values[g] over the eight lanes that share its t.
-__device__ inline float sum_over_outputs(float (&values)[8]) {
+// Lane i gets the warp's sum of values[i % 8].
+__device__ inline float sum_over_lanes(float (&values)[8]) {
 #pragma unroll
     for (int half = 4; half > 0; half /= 2) {
-        const bool upper = threadIdx.x & 4 * half;
+        const bool upper = threadIdx.x & half;
 #pragma unroll
         for (int i = 0; i < half; ++i) {
             const float kept = upper ? values[i + half] : values[i], sent = upper ? values[i] : values[i + half];
-            values[i] = kept + __shfl_xor_sync(~0u, sent, 4 * half);
+            values[i] = kept + __shfl_xor_sync(~0u, sent, half);
         }
     }
-    return values[0];
+    const float sum = values[0] + __shfl_xor_sync(~0u, values[0], 8);
+    return sum + __shfl_xor_sync(~0u, sum, 16);
 }
 
-__device__ inline void write_swiglu_gradients(const Result& result, const Tensors& tensors) {
-    uint4 in_flight[AHEAD] = {};
+// Gate and up of BATCH rows, from row `first` of a part. Each lane copies what it will read itself.
+__device__ inline void fetch_batch(Shared& shared, const bf16* both, const Part& part, int first) {
+    const int output = part.first_output + threadIdx.x % 32 * 4, left = part.inside(output) ? part.count - first : 0;
+    const bf16* from = both + 2 * (static_cast<long long>(part.first_row + first) * OUTPUTS + output);
 #pragma unroll
-    for (int i = 0; i < AHEAD; ++i) load_if(result.live(i), &result.in<uint4>(tensors.both, i), in_flight[i]);
-
-    float terms[8];
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-        unsigned pairs[4];
-        unpack(in_flight[i % AHEAD], pairs);
-        const float weight = result.gates[row_offset(i)];
-        terms[i % 8] = 0;
-#pragma unroll
-        for (int q = 0; q < 4; ++q) {
-            const float gate = low_of(pairs[q]), up = high_of(pairs[q]), sigmoid = 0.5f * fast_tanh(0.5f * gate) + 0.5f;
-            const float silu = gate * sigmoid, slope = sigmoid + (silu - silu * sigmoid), grad = result.at(i, q) * up;
-            terms[i % 8] += grad * silu;
-            pairs[q] = to_bf16_pair(grad * slope * weight, result.at(i, q) * silu * weight);
-        }
-        store_if(result.live(i), &result.in<uint4>(tensors.out, i), {pairs[0], pairs[1], pairs[2], pairs[3]});
-        if (const int next = i + AHEAD; next < 32)
-            load_if(result.live(next), &result.in<uint4>(tensors.both, next), in_flight[i % AHEAD]);
-        if (i % 8 == 7) {
-            const int mine = i - 7 + threadIdx.x % 32 / 4;
-            const long long slot = result.slots[row_offset(mine)];
-            const unsigned term = __float_as_uint(sum_over_outputs(terms));
-            store_if(result.live(mine), reinterpret_cast<unsigned*>(tensors.terms) + slot * (OUTPUTS / 32) + result.output / 32, term);
-        }
-    }
+    for (int i = 0; i < BATCH; ++i)
+        copy_16_bytes_if(i < left, &shared.both[first / BATCH % 2][i][threadIdx.x % WARPGROUP], from + 2 * i * OUTPUTS);
+    commit_copies();
 }
 
-__device__ inline void consume(Ring& ring, const Tensors& tensors) {
-    const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0);
-    const bool leads = warp < 4;
-    Cursor<STAGES> cursor;
-    Routes& routes = ring.routes[warp];
-    float sums[2][64] = {};
-    for (Tile tile; tile.next(ring.starts);) {
-        __syncwarp();
-#pragma unroll
-        for (int offset = lane; offset < TILE_ROWS; offset += 32) {
-            if (EPILOGUE != SWIGLU_FORWARD) copy_4_bytes(&routes.slots[offset], tensors.order + tile.row(offset));
-            if (EPILOGUE != LINEAR) copy_4_bytes(&routes.gates[offset], tensors.gates + tile.row(offset));
-        }
-        const bool first_tile = tile.index == blockIdx.x;
-        if (first_tile && !leads) ring.head_start.wait(0);
-        int previous = 0;
+// The warp takes a row at a time.
+__device__ inline void write_swiglu_gradients(Shared& shared, const Result& result, const Part& next, const Tensors& tensors) {
+    const int lane = threadIdx.x % 32, output = result.first_output + 4 * lane;
+    const bool inside = result.inside(output);
+    uint4* out = reinterpret_cast<uint4*>(tensors.out) + static_cast<long long>(result.first_row) * (OUTPUTS / 4) + output / 4;
+    float term = 0;
 #pragma unroll 1
-        for (int across = 0; across < PANELS_ACROSS; ++across, previous = cursor.stage, cursor.advance()) {
-            if (first_tile && across == min(LAG, PANELS_ACROSS - 1) && threadIdx.x == WARPGROUP) ring.head_start.arrive();
-            ring.full[cursor.stage].wait(cursor.parity);
-            const Codes codes(ring.panels[cursor.stage].slabs[warp], lane);
-            const unsigned long long rows = swizzled_descriptor(ring.rows[cursor.stage]);
+    for (int first = 0; first < 32; first += BATCH, out += BATCH * OUTPUTS / 4) {
+        unsigned pairs[BATCH][4];
+        wait_for_older_copies<1>();
 #pragma unroll
-            for (int step = 0; step < 4; ++step) {
-                unsigned operands[2][4];
-#pragma unroll
-                for (int i = 0; i < 8; ++i) operands[i / 4][i % 4] = codes.pair(2 * step + i % 4 / 2, i / 4 * 2 + i % 2);
-                begin_products();
-                multiply_async(sums[0], operands[0], rows + 2 * step, across | step);
-                multiply_async(sums[1], operands[1], rows + 2 * step, across | step);
-                commit_products();
-                wait_for_products<PENDING>();
-                if (step == PENDING - 1 && across > 0 && lane == 0) ring.empty[previous].arrive();
-            }
-        }
-        wait_for_products<0>();
-        pin(sums[0]), pin(sums[1]);
-        if (lane == 0) ring.empty[previous].arrive();
+        for (int i = 0; i < BATCH; ++i) unpack(shared.both[first / BATCH % 2][i][threadIdx.x % WARPGROUP], pairs[i]);
+        const Part ahead = first < 2 * BATCH ? static_cast<Part>(result) : next;
+        fetch_batch(shared, tensors.both, ahead, first ^ 2 * BATCH);
 
-        wait_for_copies();
-        __syncwarp();
-        const int slab = tile.down * PANEL_SLABS + warp, own = lane % 4 * 2, row = tile.first + own;
-        if (slab >= OUTPUTS / SLAB_OUTPUTS) continue;
-        const Result result = {sums, routes.slots + own, routes.gates + own, row, tile.end - row, slab * SLAB_OUTPUTS + lane / 4 * 4};
-        if (EPILOGUE == LINEAR) write_linear(result, tensors.out);
-        if (EPILOGUE == SWIGLU_FORWARD) write_swiglu(result, tensors);
-        if (EPILOGUE == SWIGLU_BACKWARD) write_swiglu_gradients(result, tensors);
+        float terms[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+            const uint2 four = reinterpret_cast<const uint2*>(result.rows[first + i])[lane];
+            const float grads[4] = {low_of(four.x), high_of(four.x), low_of(four.y), high_of(four.y)};
+            const float weight = __shfl_sync(~0u, result.gate, first + i);
+            float sum = 0;
+#pragma unroll
+            for (int q = 0; q < 4; ++q) {
+                const float half = half_gate(pairs[i][q]), tanh = fast_tanh(half), silu = half * tanh + half;
+                const float grad_silu = grads[q] * high_of(pairs[i][q]), common = grad_silu * (0.5f * weight);
+                sum += grad_silu * silu;
+                // The slope of silu is (1 + silu + tanh · (1 − silu)) / 2.
+                pairs[i][q] = to_bf16_pair(common * (tanh * (1 - silu) + silu) + common, grads[q] * silu * weight);
+            }
+            terms[i] = inside ? sum : 0;
+            store_if(inside && first + i < result.count, out + i * (OUTPUTS / 4), {pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]});
+        }
+        const float sum = sum_over_lanes(terms);
+        if (lane / BATCH == first / BATCH) term = sum;
+    }
+    if (lane < result.count) tensors.terms[static_cast<long long>(result.slot) * HALVES_DOWN + result.first_output / HALF_OUTPUTS] = term;
+}
+
+__device__ inline void write(Shared& shared, const Tensors& tensors) {
+    Part next;
+    int slot = 0, parities = 0;
+    float gate = 0;
+    const auto look_ahead = [&] {
+        if (!next.next(shared)) return false;
+        const int own = next.tile.row(threadIdx.x % WARPGROUP);
+        if (EPILOGUE != SWIGLU_FORWARD) slot = tensors.order[own];
+        if (EPILOGUE != LINEAR) gate = tensors.gates[own];
+        return true;
+    };
+    bool more = look_ahead();
+    if (EPILOGUE == SWIGLU_BACKWARD) fetch_batch(shared, tensors.both, next, 0), fetch_batch(shared, tensors.both, next, BATCH);
+    while (more) {
+        const Result result = {next, shared.finished[next.half] + threadIdx.x % WARPGROUP / 32 * 32, slot, gate};
+        more = look_ahead();
+        shared.multiplied[result.half].wait(parities >> result.half & 1);
+        if (EPILOGUE == SWIGLU_BACKWARD) write_swiglu_gradients(shared, result, next, tensors);
+        else write_outputs(result, tensors);
+        shared.written[result.half].arrive();
+        parities ^= 1 << result.half;
     }
 }
 
-extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) grouped_product(
-    const bf16* x, const Panel* panels, const int* order, const int* starts, const float* gates, bf16* both, bf16* out,
-    float* terms) {
+extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) grouped_product(
+    const __grid_constant__ TensorMap sorted, const bf16* x, const Panel* panels, const int* order, const int* starts,
+    const float* gates, bf16* both, bf16* out, float* terms) {
     extern __shared__ __align__(1024) unsigned char memory[];
-    Ring& ring = *reinterpret_cast<Ring*>(memory);
-    for (int expert = threadIdx.x; expert <= EXPERTS; expert += blockDim.x) ring.starts[expert] = starts[expert];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    for (int expert = threadIdx.x; expert <= EXPERTS; expert += blockDim.x) shared.starts[expert] = starts[expert];
+    if (threadIdx.x / 32 == 1) {
+        int row_tiles = 0;
+        for (int expert = threadIdx.x % 32; expert < EXPERTS; expert += 32)
+            row_tiles += (starts[expert + 1] - starts[expert] + TILE_ROWS - 1) / TILE_ROWS;
+        row_tiles = __reduce_add_sync(~0u, row_tiles);
+        if (elected()) shared.tiles = row_tiles * PANELS_DOWN;
+    }
     if (threadIdx.x < STAGES) {
-        ring.full[threadIdx.x].expect_arrivals(WARPGROUP + 1);
-        ring.empty[threadIdx.x].expect_arrivals(PANEL_SLABS);
-        if (threadIdx.x == 0) ring.head_start.expect_arrivals(1);
+        shared.full[threadIdx.x].expect_arrivals(BOXES ? 1 : WARPGROUP + 1);
+        shared.empty[threadIdx.x].expect_arrivals(PANEL_SLABS);
+        if (threadIdx.x < 2) shared.multiplied[threadIdx.x].expect_arrivals(WARPGROUP), shared.written[threadIdx.x].expect_arrivals(WARPGROUP);
         publish_barriers();
     }
     __syncthreads();
 
     const Tensors tensors = {x, panels, order, gates, both, out, terms};
     if (threadIdx.x < WARPGROUP) {
-        give_up_registers<56>();
-        produce(ring, tensors);
+        give_up_registers<48>();
+        produce(shared, tensors, sorted);
+    } else if (threadIdx.x < 2 * WARPGROUP) {
+        give_up_registers<80>();
+        write(shared, tensors);
     } else {
-        take_registers<224>();
-        consume(ring, tensors);
+        take_registers<192>();
+        multiply(shared);
     }
 }

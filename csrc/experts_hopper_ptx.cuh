@@ -82,15 +82,7 @@ __device__ inline void copy_16_bytes(void* to, const void* from, bool read = tru
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(16 * read) : "memory");
 }
 
-__device__ inline void copy_4_bytes(void* to, const void* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-__device__ inline void prefetch_to_l2(const void* from, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
 
 // Predicated, because a branch around each access would keep the compiler from interleaving rows.
 #define IF_FIRST_OPERAND(instruction) "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p " instruction "; }"
@@ -106,11 +98,6 @@ __device__ inline void store_if(int condition, uint2* to, uint2 value) {
 __device__ inline void store_if(int condition, uint4* to, uint4 value) {
     asm volatile(IF_FIRST_OPERAND("st.global.v4.u32 [%1], {%2, %3, %4, %5}")
                  ::"r"(condition), "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
-}
-
-__device__ inline void load_if(int condition, const uint4* from, uint4& value) {
-    asm volatile(IF_FIRST_OPERAND("ld.global.nc.L1::no_allocate.v4.u32 {%1, %2, %3, %4}, [%5]")
-                 : "+r"(condition), "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w) : "l"(from));
 }
 
 template <int REGISTERS>

@@ -4,7 +4,7 @@
 // warps writes one slab. Slabs beyond the last output stay unwritten: nothing uses their products.
 #include "experts_hopper.cuh"
 
-constexpr int ROWS = 64, BLOCKS = 8;
+constexpr int ROWS = 64, BLOCKS = 8, LARGEST_SMALL_SCALE = 128;
 constexpr int STORED_ROWS = TRANSPOSED ? INPUTS : OUTPUTS, STORED_BLOCKS = (TRANSPOSED ? OUTPUTS : INPUTS) / 32;
 
 // The top mantissa bit turns byte 0 into the subnormal 2^-127, and 255 into NaN.
@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(256) stage(const uint4* blocks, con
         const int stored_block = min(blockIdx.x * BLOCKS + block, STORED_BLOCKS - 1);
         const long long place = (expert * STORED_ROWS + blockIdx.y * ROWS + row) * STORED_BLOCKS + stored_block;
         codes[shelf(row)][block] = blocks[place];
-        scales[block][row] = to_bf16(scale_bytes[place]);
+        scales[block][row] = scale_bytes[place];
     }
     __syncthreads();
 
@@ -47,12 +47,19 @@ extern "C" __global__ void __launch_bounds__(256) stage(const uint4* blocks, con
             const unsigned bytes = __byte_perm(__byte_perm(word(0), word(2), pick), __byte_perm(word(1), word(3), pick), 0x5410);
             words[w] = (bytes & 0xF0F00F0F) | (bytes << 12 & 0x0F0F0000) | (bytes >> 12 & 0x0000F0F0);
         }
+        words[w] = to_word(words[w]);
     }
     const unsigned short* pair = TRANSPOSED ? &scales[first_block][8 * (lane % 8) + 2 * (lane / 8)]
                                             : &scales[first_block + t / 2][first_row + 4 * g + 2 * (t % 2)];
     const int down = (TRANSPOSED ? column : row) / SLAB_OUTPUTS, across = (TRANSPOSED ? row : column) / SLAB_INPUTS;
-    Slab& slab = panels[(expert * PANELS_DOWN + down / PANEL_SLABS) * PANELS_ACROSS + across].slabs[down % PANEL_SLABS];
+    Panel& panel = panels[(expert * PANELS_DOWN + down / PANEL_SLABS) * PANELS_ACROSS + across];
+    Slab& slab = panel.slabs[down % PANEL_SLABS];
     slab.codes[0][lane] = {words[0], words[1], words[2], words[3]};
     slab.codes[1][lane] = {words[4], words[5], words[6], words[7]};
-    slab.scales[lane] = pair[0] | static_cast<unsigned>(pair[1]) << 16;
+    const bool large = __any_sync(~0u, max(pair[0], pair[1]) > LARGEST_SMALL_SCALE);
+    const auto factor = [&](unsigned scale) { return large ? to_bf16(scale) : scale + 126 << 7; };
+    slab.scales[lane] = factor(pair[0]) | factor(pair[1]) << 16;
+    // The last slab also speaks for those that are missing.
+    if (const int own = down % PANEL_SLABS; lane == own || (down == OUTPUTS / SLAB_OUTPUTS - 1 && own < lane && lane < PANEL_SLABS))
+        panel.large[lane] = large;
 }

@@ -95,15 +95,17 @@ def forward(
     gates: Tensor,
     gate_up: Tensor,
     gate_up_scales: Tensor | None,
-    gate_up_master: Tensor | None,
     gate_up_fragments: Tensor | None,
     down: Tensor,
     down_scales: Tensor | None,
-    down_master: Tensor | None,
     down_fragments: Tensor | None,
     kernels: str,
+    summed: bool,
 ) -> list[Tensor]:
-    """The result, and then the fields of `Activations`. With fragments those are recomputed later instead."""
+    """The result, and then the fields of `Activations`. With fragments, `activate` makes those later.
+
+    Unless it is `summed`, the result has a row for each slot, which is unwritten if its id is out of range.
+    """
     x, expert_ids, gates = _aligned(x), _aligned(expert_ids), _aligned(gates)
     first = _weights(gate_up, gate_up_scales, gate_up_fragments)
     second = _weights(down, down_scales, down_fragments)
@@ -112,34 +114,86 @@ def forward(
     from hydralm.kernels.experts import passes
 
     kept = passes.activate(x, expert_ids, gates, first, kernels, keep=True)
-    return [passes.project_down(kept, expert_ids, second, kernels), *kept.tensors()]
+    return [passes.project_down(kept, expert_ids, second, kernels, summed), *kept.tensors()]
+
+
+@torch.library.custom_op("hydralm::experts_activate", mutates_args=())
+@on_operands_gpu
+def activate(
+    x: Tensor, expert_ids: Tensor, gates: Tensor, gate_up: Tensor, gate_up_scales: Tensor | None, kernels: str
+) -> list[Tensor]:
+    from hydralm.kernels.experts import passes
+
+    inputs = (*map(_aligned, (x, expert_ids, gates)), _weights(gate_up, gate_up_scales))
+    return passes.activate(*inputs, kernels, keep=True).tensors()
 
 
 @torch.library.custom_op("hydralm::experts_backward", mutates_args=())
 @on_operands_gpu
 def backward(
     grad_y: Tensor,
-    x: Tensor,
     expert_ids: Tensor,
-    gates: Tensor,
     gate_up: Tensor,
     gate_up_scales: Tensor | None,
     down: Tensor,
     down_scales: Tensor | None,
     kept: list[Tensor],
     kernels: str,
-    train_weights: bool,
-) -> list[Tensor]:
-    """The gradients of x and the gates, and with `train_weights` those of gate_up and down, in fp32."""
+    summed: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, of the gates, and of gate and up in sorted rows. `summed` is as in `forward`."""
     from hydralm.kernels.experts import passes
 
-    grad_y, x, expert_ids = _aligned(grad_y), _aligned(x), _aligned(expert_ids)
-    first, second = _weights(gate_up, gate_up_scales), _weights(down, down_scales)
-    if kept:
-        activations = passes.Activations.of(kept)
+    weights = _weights(gate_up, gate_up_scales), _weights(down, down_scales)
+    activations = passes.Activations.of(kept)
+    return passes.gradients(_aligned(grad_y), _aligned(expert_ids), *weights, activations, kernels, summed)
+
+
+@torch.library.custom_op("hydralm::experts_weight_gradient", mutates_args=())
+def weight_gradient(
+    left: Tensor, right: Tensor, order: Tensor, starts: Tensor, gather_left: bool, kernels: str
+) -> Tensor:
+    """leftᵀ · right over each expert's rows, in fp32. One side has a row per token, and one is sorted."""
+    out = _empty_weight_gradient(left, right, order, starts)
+    _outer_products(left, right, order, starts, gather_left, kernels, out, add=False)
+    return out
+
+
+@torch.library.custom_op("hydralm::experts_add_weight_gradient", mutates_args=("total",))
+def add_weight_gradient(
+    left: Tensor, right: Tensor, order: Tensor, starts: Tensor, gather_left: bool, kernels: str, total: Tensor
+) -> None:
+    if total.dtype == torch.float32 and total.is_contiguous() and total.data_ptr() % 16 == 0:
+        _outer_products(left, right, order, starts, gather_left, kernels, total, add=True)
     else:
-        activations = passes.activate(x, expert_ids, _aligned(gates), first, kernels, keep=True)
-    return passes.gradients(grad_y, x, expert_ids, first, second, activations, kernels, train_weights)
+        total += weight_gradient(left, right, order, starts, gather_left, kernels)
+
+
+@on_operands_gpu
+def _outer_products(
+    left: Tensor,
+    right: Tensor,
+    order: Tensor,
+    starts: Tensor,
+    gather_left: bool,
+    kernels: str,
+    out: Tensor,
+    add: bool,
+) -> None:
+    from hydralm.kernels.experts import passes
+
+    segments, top_k = passes.Segments(order, starts, None), len(order) // len(left if gather_left else right)
+    products = passes.PRODUCTS[kernels]
+    products.weight_gradient(_aligned(left), _aligned(right), segments, top_k, gather_left, out, add)
+
+
+@weight_gradient.register_fake
+def _empty_weight_gradient(left: Tensor, right: Tensor, order: Tensor, starts: Tensor, *_: Any) -> Tensor:
+    return left.new_empty(starts.shape[0] - 1, left.shape[1], right.shape[1], dtype=torch.float32)
+
+
+def _empty_result(x: Tensor, expert_ids: Tensor, summed: bool) -> Tensor:
+    return x.new_empty(x.shape if summed else (*expert_ids.shape, x.shape[1]))
 
 
 @infer.register_fake
@@ -147,43 +201,33 @@ def _(x: Tensor, *args: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@forward.register_fake
-def _(x: Tensor, expert_ids: Tensor, gates: Tensor, gate_up: Tensor, *args: Any) -> list[Tensor]:
+@activate.register_fake
+def _empty_activations(
+    x: Tensor, expert_ids: Tensor, gates: Tensor, gate_up: Tensor, *_: Any
+) -> list[Tensor]:
     slots, (experts, outputs) = expert_ids.numel(), gate_up.shape[:2]
     order, starts = (x.new_empty(size, dtype=torch.int32) for size in (slots, experts + 1))
-    hidden, both = x.new_empty(slots, outputs // 2), x.new_empty(slots, outputs)
-    kept = [order, starts, gates.new_empty(slots), hidden, both]
-    return [x.new_empty(x.shape), *([] if args[-1] == "fragments" else kept)]
+    return [
+        order,
+        starts,
+        gates.new_empty(slots),
+        x.new_empty(slots, outputs // 2),
+        x.new_empty(slots, outputs),
+    ]
+
+
+@forward.register_fake
+def _(x: Tensor, expert_ids: Tensor, *args: Any) -> list[Tensor]:
+    kernels, summed = args[-2:]
+    kept = [] if kernels == "fragments" else _empty_activations(x, expert_ids, *args)
+    return [_empty_result(x, expert_ids, summed), *kept]
 
 
 @backward.register_fake
-def _(
-    grad_y: Tensor, x: Tensor, expert_ids: Tensor, gates: Tensor, gate_up: Tensor, *args: Any
-) -> list[Tensor]:
-    (experts, outputs), width = gate_up.shape[:2], x.shape[1]
-    weights = [(experts, outputs, width), (experts, width, outputs // 2)] if args[-1] else []
-    return [x.new_empty(x.shape), *(gates.new_empty(shape) for shape in (gates.shape, *weights))]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    gate_up, down = ExpertWeights(*inputs[3:7]), ExpertWeights(*inputs[7:11])
-    ctx.save_for_backward(*inputs[:3], *gate_up[:2], *down[:2], *output[1:])
-    ctx.trained = [master is not None and master.requires_grad for master in (gate_up.master, down.master)]
-    ctx.kernels = "triton" if inputs[-1] == "fragments" else inputs[-1]
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    grad_x, grad_gates, *weights = backward(
-        grads[0], *saved[:7], list(saved[7:]), ctx.kernels, any(ctx.trained)
-    )
-    gate_up, down = (weights[index] if trained else None for index, trained in enumerate(ctx.trained))
-    return grad_x, None, grad_gates, None, None, gate_up, None, None, None, down, None, None
-
-
-forward.register_autograd(_differentiate, setup_context=_save)
+def _(grad_y: Tensor, expert_ids: Tensor, gate_up: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    grad_gates = grad_y.new_empty(expert_ids.shape, dtype=torch.float32)
+    grad_both = grad_y.new_empty(expert_ids.numel(), gate_up.shape[1])
+    return _empty_result(grad_y, expert_ids, args[-1]), grad_gates, grad_both
 
 
 @register_flop_formula(torch.ops.hydralm.experts_linear)
@@ -199,13 +243,12 @@ def _(
 
 
 @register_flop_formula(torch.ops.hydralm.experts_backward)
-def _(
-    y: torch.Size,
-    x: torch.Size,
-    ids: torch.Size,
-    gates: torch.Size,
-    gate_up: torch.Size,
-    *args: Any,
-    **kwargs: Any,
-) -> int:
-    return (6 if args[-1] else 3) * ids[0] * ids[1] * gate_up[1] * x[1]
+def _(y: torch.Size, ids: torch.Size, gate_up: torch.Size, *args: Any, **kwargs: Any) -> int:
+    return 3 * ids[0] * ids[1] * gate_up[1] * y[1]
+
+
+@register_flop_formula(
+    [torch.ops.hydralm.experts_weight_gradient, torch.ops.hydralm.experts_add_weight_gradient]
+)
+def _(left: torch.Size, right: torch.Size, order: torch.Size, *args: Any, **kwargs: Any) -> int:
+    return 2 * order[0] * left[1] * right[1]

@@ -69,13 +69,13 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
         yield Case("mxfp4", ("triton",), requantise, {"masters": masters["gate_up"]}, exact=True)
 
 
-def _forward_cost(flops: int, x: Tensor, expert_ids: Tensor, *_: Any) -> Work:
+def _pass_cost(flops: int, x: Tensor, expert_ids: Tensor, *_: Any) -> Work:
     """Each slot's result, before a token's slots are summed."""
     return Work(EFFICIENCY, flops, x.nbytes * expert_ids.shape[1])
 
 
-def _backward_cost(flops: int, grad_y: Tensor, x: Tensor, expert_ids: Tensor, *_: Any) -> Work:
-    return _forward_cost(flops, x, expert_ids)
+def _weight_gradient_cost(flops: int, *_: Any) -> Work:
+    return Work(EFFICIENCY, flops)
 
 
 def _torch_cost(flops: int, rows: Tensor, *_: Any) -> Work:
@@ -84,8 +84,10 @@ def _torch_cost(flops: int, rows: Tensor, *_: Any) -> Work:
 
 
 _COSTS: dict[str, Any] = {
-    "hydralm::experts_forward": _forward_cost,
-    "hydralm::experts_backward": _backward_cost,
+    "hydralm::experts_forward": _pass_cost,
+    "hydralm::experts_backward": _pass_cost,
+    "hydralm::experts_weight_gradient": _weight_gradient_cost,
+    "hydralm::experts_add_weight_gradient": _weight_gradient_cost,
     "hydralm::segment_linear": _torch_cost,
     "hydralm::segment_outer": _torch_cost,
 }

@@ -106,9 +106,16 @@ def swiglu_gradients(
     return grad_both, terms
 
 
-def weight_gradient(left: Tensor, right: Tensor, segments: Segments, top_k: int, gather_left: bool) -> Tensor:
-    experts, outputs, inputs = len(segments.starts) - 1, left.shape[1], right.shape[1]
-    out = left.new_empty(experts, outputs, inputs, dtype=torch.float32)
+def sum_runs(runs: Tensor, starts: Tensor, run_rows: int, out: Tensor, add: bool) -> None:
+    """Each expert's sum over the runs of `run_rows` rows. Expert e's part of run r is runs[r + e]."""
+    size, tile = out[0].numel(), 2048
+    products.sum_runs[triton.cdiv(size, tile), len(out)](runs, starts, out, run_rows, size, add, tile)
+
+
+def weight_gradient(
+    left: Tensor, right: Tensor, segments: Segments, top_k: int, gather_left: bool, out: Tensor, add: bool
+) -> None:
+    experts, outputs, inputs = out.shape
     tile = _tiles(left, segments, packed=False).weight_gradient
     grid = (triton.cdiv(inputs, tile.inputs), triton.cdiv(outputs, tile.outputs), experts)
     products.weight_gradient[grid](
@@ -122,6 +129,6 @@ def weight_gradient(left: Tensor, right: Tensor, segments: Segments, top_k: int,
         inputs,
         top_k,
         gather_left,
+        add,
         **tile.arguments,
     )
-    return out

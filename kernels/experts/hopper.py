@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from hydralm.kernels.experts.sort import Segments
 
 LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD = range(3)
-SLAB_OUTPUTS, PANEL_OUTPUTS, PANEL_INPUTS, PANEL_BYTES = 32, 256, 64, 9216
+HALF_OUTPUTS, PANEL_OUTPUTS, PANEL_INPUTS, PANEL_BYTES = 128, 256, 64, 9232
 MOST_EXPERTS = 1024  # a block ranks them in shared memory
-CLUSTER, THREADS = 2, 384
+CLUSTER, WARPGROUP = 2, 128
+SHORTEST_RUN = 512  # rows
 
 
 def takes(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> bool:
@@ -55,8 +56,9 @@ def _multiply(
         "experts_hopper.cu", "grouped_product", x.device, **macros, **_shape_macros(weights, transposed)
     )
     gpu = gpu_of(x.device)
-    arguments = (x, stage(weights, transposed), *segments, *results)
-    kernel.launch((gpu.multiprocessors,), THREADS, *arguments, shared_memory=gpu.shared_memory)
+    boxes = kernel.tensor_map(x.flatten(0, -2), box_rows=128)
+    arguments = (boxes, x, stage(weights, transposed), *segments, *results)
+    kernel.launch((gpu.multiprocessors,), 4 * WARPGROUP, *arguments, shared_memory=gpu.shared_memory)
 
 
 def linear(
@@ -85,24 +87,32 @@ def swiglu_gradients(
     grad_y: Tensor, segments: "Segments", down: ExpertWeights, top_k: int, both: Tensor
 ) -> tuple[Tensor, Tensor]:
     grad_both = torch.empty_like(both)
-    terms = both.new_empty(len(grad_y), top_k, down.shape[2] // SLAB_OUTPUTS, dtype=torch.float32)
+    terms = both.new_empty(len(grad_y), top_k, -(-down.shape[2] // HALF_OUTPUTS), dtype=torch.float32)
     _multiply(SWIGLU_BACKWARD, grad_y, segments, down, top_k, True, (both, grad_both, terms))
     return grad_both, terms
 
 
 def weight_gradient(
-    left: Tensor, right: Tensor, segments: "Segments", top_k: int, gather_left: bool
-) -> Tensor:
-    experts = len(segments.starts) - 1
-    out = left.new_empty(experts, left.shape[1], right.shape[1], dtype=torch.float32)
+    left: Tensor, right: Tensor, segments: "Segments", top_k: int, gather_left: bool, out: Tensor, add: bool
+) -> None:
+    from hydralm.kernels.experts.grouped import sum_runs
+
+    (experts, *shape), gpu = out.shape, gpu_of(out.device)
     gathered, rows = (left, right) if gather_left else (right, left)
     cluster = 1 if gathered.shape[1] % 256 else CLUSTER
+    strips = min((4, 3), key=lambda strips: -rows.shape[1] % (64 * strips))
+    blocks_an_expert = -(-gathered.shape[1] // 128) * -(-rows.shape[1] // (64 * strips))
+    # With few tiles, or one busy expert, most of the GPU would be idle. Equal runs of rows fill it.
+    runs = min(gpu.multiprocessors // blocks_an_expert, len(rows) // SHORTEST_RUN)
+    split = 2 * runs > max(experts, 2)
     macros = {"GATHERED": gathered.shape[1], "SORTED": rows.shape[1], "GATHER_LEFT": gather_left}
-    macros |= {"EXPERTS": experts, "TOP_K": top_k, "CLUSTER": cluster}
+    macros |= {"EXPERTS": experts, "TOP_K": top_k, "CLUSTER": cluster, "SORTED_STRIPS": strips}
+    macros |= {"SPLIT": split, "ADD": add and not split}
     kernel = nvrtc.load("experts_hopper_gradient.cu", "weight_gradient", out.device, **macros)
-    gpu = gpu_of(out.device)
-    arguments = (kernel.tensor_map(rows, box_rows=64), gathered, segments.order, segments.starts, out)
-    kernel.launch(
-        (gpu.multiprocessors // cluster * cluster,), THREADS, *arguments, shared_memory=gpu.shared_memory
-    )
-    return out
+    target = out.new_empty(runs + experts - 1, *shape) if split else out
+    run_rows = -(-len(rows) // runs) if split else 0
+    blocks = runs * blocks_an_expert if split else gpu.multiprocessors // cluster * cluster
+    arguments = (kernel.tensor_map(rows, box_rows=32), gathered, segments.order, segments.starts, target)
+    kernel.launch((blocks,), 3 * WARPGROUP, *arguments, run_rows, shared_memory=gpu.shared_memory)
+    if split:
+        sum_runs(target, segments.starts, run_rows, out, add)

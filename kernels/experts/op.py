@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice, choose
-from hydralm.kernels.experts import custom_ops, fragments, hopper, reference
+from hydralm.kernels.experts import autograd, custom_ops, fragments, hopper, reference
 from hydralm.kernels.experts.weights import ExpertWeights
 
 # Beyond this many slots an expert, on average, the grouped kernels are faster than the one for few tokens.
@@ -94,7 +94,7 @@ def routed_experts(
     if kernels == "torch":
         return reference.routed_experts(x, expert_ids, gates, gate_up, down)
     if training:
-        return custom_ops.forward(x, expert_ids, gates, *gate_up, *down, kernels)[0]
+        return autograd.routed_experts(x, expert_ids, gates, gate_up, down, kernels)
     first, second = ((w.values, w.scales, w.fragments) for w in (gate_up, down))
     if status is None:  # Inductor cannot lower a mutating op that is given nothing to mutate.
         status = x.new_empty(1, dtype=torch.int32)

@@ -36,32 +36,30 @@ def activate(
     return Activations(segments, PRODUCTS[kernels].swiglu(x, segments, gate_up, gates.shape[1], both), both)
 
 
-def project_down(activations: Activations, expert_ids: Tensor, down: ExpertWeights, kernels: str) -> Tensor:
-    return grouped.sum_slots(
-        PRODUCTS[kernels].linear(activations.hidden, activations.segments, down), expert_ids, down.shape[0]
+def project_down(
+    activations: Activations, expert_ids: Tensor, down: ExpertWeights, kernels: str, summed: bool = True
+) -> Tensor:
+    rows = PRODUCTS[kernels].linear(activations.hidden, activations.segments, down)
+    return (
+        grouped.sum_slots(rows, expert_ids, down.shape[0]) if summed else rows.unflatten(0, expert_ids.shape)
     )
 
 
 def gradients(
     grad_y: Tensor,
-    x: Tensor,
     expert_ids: Tensor,
     gate_up: ExpertWeights,
     down: ExpertWeights,
     activations: Activations,
     kernels: str,
-    train_weights: bool,
-) -> list[Tensor]:
-    segments, hidden, both = activations
+    summed: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    segments, _, both = activations
     assert both is not None
-    products, top_k = PRODUCTS[kernels], expert_ids.shape[1]
-    grad_both, terms = products.swiglu_gradients(grad_y, segments, down, top_k, both)
-    grad_gates = terms.new_empty(expert_ids.shape)
+    products = PRODUCTS[kernels]
+    grad_both, terms = products.swiglu_gradients(grad_y, segments, down, expert_ids.shape[1], both)
     rows = products.linear(grad_both, segments, gate_up, transposed=True)
-    grads = [grouped.sum_slots(rows, expert_ids, down.shape[0], terms, grad_gates), grad_gates]
-    del rows, terms  # before the weight gradients, for a lower peak
-    if train_weights:
-        grads.append(products.weight_gradient(grad_both, x, segments, top_k, gather_left=False))
-        del grad_both
-        grads.append(products.weight_gradient(grad_y, hidden, segments, top_k, gather_left=True))
-    return grads
+    if not summed:
+        return rows.unflatten(0, expert_ids.shape), terms.sum(-1), grad_both
+    grad_gates = terms.new_empty(expert_ids.shape)
+    return grouped.sum_slots(rows, expert_ids, down.shape[0], terms, grad_gates), grad_gates, grad_both

@@ -239,6 +239,7 @@ def weight_gradient(
     K: tl.constexpr,
     TOP_K: tl.constexpr,
     GATHER_LEFT: tl.constexpr,
+    ADD: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -256,7 +257,29 @@ def weight_gradient(
         total = tl.dot(tl.trans(lefts), tl.load(source, inside, 0), total, input_precision="ieee")
     output = down * TILE_N + tl.arange(0, TILE_N)
     target, inside = _tile_of(out, expert * N + output, within(output, N, TILE_N), across, K, TILE_K)
-    tl.store(target, total, inside)
+    if ADD:  # No other program adds here. An atomic only spares the wait for a load.
+        tl.atomic_add(target, total, inside, sem="relaxed")
+    else:
+        tl.store(target, total, inside)
+
+
+@triton.jit(do_not_specialize=["run_rows"])
+def sum_runs(
+    runs: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    run_rows: tl.tensor,
+    SIZE: tl.constexpr,
+    ADD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    place, expert = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1).to(tl.int64)
+    inside = within(place, SIZE, TILE)
+    start, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    total = tl.load(out + expert * SIZE + place, inside) if ADD else tl.zeros((TILE,), tl.float32)
+    for run in range(start // run_rows, tl.where(start < end, tl.cdiv(end, run_rows), 0)):
+        total += tl.load(runs + (run + expert) * SIZE + place, inside)
+    tl.store(out + expert * SIZE + place, total, inside)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from hydralm.kernels import hardware
 from hydralm.kernels.backend import BackendError
 from hydralm.kernels.experts import ExpertWeights, expert_linear, prepack, routed_experts, select_backend
 from hydralm.kernels.experts.reference import PaddedSegments, segment_linear, segment_outer
+from hydralm.kernels.gradients import accumulate_in_place
 from hydralm.kernels.mxfp4 import Packed, quantise
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
@@ -130,6 +131,42 @@ def test_idle_experts_get_exact_zero_gradients(backend, dtype):
     problem.ids.fill_(1)
     grads = check(problem, on(backend))
     assert not grads["gate_up"][[0, 2]].any() and not grads["down"][[0, 2]].any()
+
+
+@pytest.mark.parametrize(
+    ("backend", "compiler", "shape"),
+    [
+        ("triton", None, (9, 2, 3)),
+        ("triton", "aot_eager", (9, 2, 3)),
+        *[
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in [
+                ("cuda", None, (300, 2, 40, 256, 128)),
+                ("cuda", None, (3001, 2, 4, 384, 192)),  # long enough to be cut into runs
+                ("cuda", "inductor", (3001, 2, 4, 256, 256)),
+            ]
+        ],
+    ],
+    ids=str,
+)
+def test_weight_gradients_are_added_to_their_totals(backend, compiler, shape):
+    problem = make_problem(*shape, dtype=torch.bfloat16 if backend == "cuda" else torch.float32)
+    problem.ids[problem.ids == 1] = 0
+    leaves, grad_y = list(problem.leaves.values()), torch.randn_like(problem.x)
+    expected = torch.autograd.grad(every_expert_on_every_token(*problem), leaves, grad_y.double())
+    before = [torch.randn_like(master) for master in leaves[2:]]
+    for master, total in zip(leaves[2:], before, strict=True):
+        master.grad = total.clone()
+    accumulate_in_place(leaves[2:])
+    torch.compiler.reset()
+    run = torch.compile(on(backend), backend=compiler, fullgraph=True) if compiler else on(backend)
+    with poisoned_memory():
+        grads = torch.autograd.grad(run(*problem), leaves, grad_y, allow_unused=True)
+    added = [master.grad - total for master, total in zip(leaves[2:], before, strict=True)]
+    for grad, wanted in zip([*grads[:2], *added], expected, strict=True):
+        assert_close(grad, wanted, TOLERANCES[problem.x.dtype])
+    assert not any(grad[1].any() for grad in added)
+    assert all(grad is None or not grad.any() for grad in grads[2:])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

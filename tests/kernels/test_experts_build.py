@@ -60,10 +60,14 @@ def test_the_hopper_kernels_keep_their_sums_in_registers():
         shape = {"OUTPUTS": outputs, "INPUTS": inputs, "TRANSPOSED": transposed}
         product = {"EXPERTS": 32, "SLOTS_A_ROW": slots_a_row, "EPILOGUE": epilogue}
         builds += [("experts_hopper_stage.cu", shape), ("experts_hopper.cu", shape | product)]
-    gradient = {"EXPERTS": 32, "TOP_K": 4, "GATHERED": 1024, "SORTED": 512, "CLUSTER": hopper.CLUSTER}
-    builds += [("experts_hopper_gradient.cu", gradient | {"GATHER_LEFT": left}) for left in (False, True)]
+    for gathered, rows, left, cluster, strips, split in [
+        (1024, 1024, False, hopper.CLUSTER, 4, False),
+        (1024, 512, True, hopper.CLUSTER, 4, False),
+        (384, 384, True, 1, 3, True),
+    ]:
+        shape = {"EXPERTS": 32, "TOP_K": 4, "GATHERED": gathered, "SORTED": rows, "GATHER_LEFT": left}
+        tiling = {"CLUSTER": cluster, "SORTED_STRIPS": strips, "SPLIT": split, "ADD": not split}
+        builds.append(("experts_hopper_gradient.cu", shape | tiling))
     for source, macros in builds:
         (usage,) = nvrtc.build(source, "sm_90a", **macros).usage.values()
-        # NVRTC 13.0 spills two words in this one, and its measured speed includes them.
-        allowed = 8 if macros.get("EPILOGUE") == hopper.SWIGLU_BACKWARD else 0
-        assert usage.spilled_bytes <= allowed, (source, macros)
+        assert usage.spilled_bytes == 0, (source, macros)

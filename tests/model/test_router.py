@@ -41,6 +41,22 @@ def test_a_top_1_router_still_learns():
     assert router.weight.grad.abs().max() > 1e-3
 
 
+@pytest.mark.parametrize(("top_k", "aux_weight"), [(1, 0.0), (3, 0.0), (3, 0.1)])
+def test_compiling_changes_neither_choices_nor_gradients(top_k, aux_weight):
+    router, x = make_router(top_k, aux_weight), torch.randn(2, 9, 16, requires_grad=True)
+    router.bias.normal_(std=0.1)
+    worth, results = torch.randn(8), []
+    torch.compiler.reset()
+    for run in (router, torch.compile(router, backend="aot_eager", fullgraph=True)):
+        expert_ids, gates, routing = run(x)
+        loss = (gates * worth[expert_ids]).sum() + routing.aux_loss
+        results.append(
+            [expert_ids.sort().values.float(), loss, *torch.autograd.grad(loss, [x, router.weight])]
+        )
+    for expected, got in zip(*results, strict=True):
+        assert_close(got, expected, 1e-5)
+
+
 def test_the_bias_balances_the_load():
     router, x = make_router(bias_rate=0.01), skewed_tokens()
     assert worst_load(router(x)[2]) > 2

@@ -1,0 +1,58 @@
+// What only the experts need of Hopper's instructions.
+#pragma once
+#include "experts_hopper_ptx.cuh"
+
+constexpr int WARPGROUP = 128, SHARED_MEMORY = 227 * 1024;
+
+// True in one lane of the warp, once all have come here.
+__device__ inline bool elected() {
+    int chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+    return chosen;
+}
+
+// One arrival for the whole warp. It is predicated, because a branch would get in the way of interleaving.
+__device__ inline void arrive_as_warp(Barrier& barrier, int condition = true) {
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; setp.ne.and.b32 p, %1, 0, p; @p mbarrier.arrive.shared.b64 _, [%0]; }"
+                 ::"r"(shared_address(&barrier)), "r"(condition) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine.
+__device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int THREADS>
+__device__ inline void sync_some() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+// The copy engine writes these floats, or adds them to what is there.
+template <bool ADDING>
+__device__ inline void send(float* to, const float* from, int count) {
+    if (ADDING)
+        asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                     ::"l"(to), "r"(shared_address(from)), "r"(4 * count) : "memory");
+    else
+        asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+                     ::"l"(to), "r"(shared_address(from)), "r"(4 * count) : "memory");
+}
+
+// Until all that this thread has sent has left shared memory.
+__device__ inline void wait_until_sent() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+__device__ inline void copy_16_bytes_if(int condition, void* to, const void* from) {
+    asm volatile(IF_FIRST_OPERAND("cp.async.cg.shared.global [%1], [%2], 16") ::"r"(condition), "r"(shared_address(to)), "l"(from) : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int UNFINISHED>
+__device__ inline void wait_for_older_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory"); }
+
+// d[64, 192] += a[16, 64]ᵀ · b[16, 192]
+__device__ inline void add_transposed_async(float (&d)[96], unsigned long long a, unsigned long long b) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {" FIRST_64_OPERANDS ","
+        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79,"
+        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+        "}, %96, %97, 1, 1, 1, 1, 1;"
+        : THIRTY_TWO(d, 0), THIRTY_TWO(d, 32), THIRTY_TWO(d, 64)
+        : "l"(a), "l"(b));
+}
