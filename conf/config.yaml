@@ -14,6 +14,7 @@ defaults:
 
 data: {validation_documents: 32}
 eval: {sampling: spread}
+parallel: {shard: auto}
 
 # The trainer makes its own run folder, so Hydra writes nothing for a single run.
 hydra:

@@ -36,11 +36,13 @@ class CUDAGraphRunner:
 
     def __init__(self, enabled: bool) -> None:
         self._stream = torch.cuda.Stream() if enabled else None
-        self.forget()
+        self._graphs: dict[object, tuple[Captured[Values], list[Tensor]]] = {}
+        self._pool = torch.cuda.graph_pool_handle() if enabled else None
 
     def forget(self) -> None:
-        self._graphs: dict[object, tuple[Captured[Values], list[Tensor]]] = {}
-        self._pool = None if self._stream is None else torch.cuda.graph_pool_handle()
+        if self._graphs:
+            self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()
+            torch.cuda.empty_cache()  # their memory would stay reserved beside that of the next ones
 
     def run(self, function: Callable[..., Values], *inputs: Tensor) -> Values:
         if self._stream is None:

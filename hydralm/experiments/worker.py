@@ -54,13 +54,19 @@ class JobSpec:
 
         if config.match.resizes and not (self.resumes or config.branch_from):
             config = matched(config, self.reference)
-        return train(Request(config, self.overridden, _fit_micro_batch, _open_benchmarks))
+        return train(Request(config, self.overridden, _fit_micro_batch, _open_benchmarks, _fit_layout))
 
 
 def _fit_micro_batch(*arguments: Any, **options: Any) -> int:
     from hydralm.planning.fitting import fitting_micro_batch  # slow to import
 
     return fitting_micro_batch(*arguments, **options)
+
+
+def _fit_layout(*arguments: Any, **options: Any) -> Any:
+    from hydralm.planning.fitting import fitting_layout
+
+    return fitting_layout(*arguments, **options)
 
 
 def _open_benchmarks(*arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """From kernels to seconds. The constants are measured on an H100, and scaled by datasheet for other cards."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -8,7 +9,7 @@ from hydralm.kernels.description import Work
 from hydralm.parallel.layout import Layout
 from hydralm.planning.graphs import Kernel
 from hydralm.planning.weights import FP32, Weights
-from hydralm.training.muon import ITERATIONS
+from hydralm.training.muon import BATCH_ELEMENTS, ITERATIONS
 
 CALIBRATED_CARD = "h100"
 # For each traced kernel, with the small ones that it brings along.
@@ -18,7 +19,8 @@ HOST_SECONDS = 200e-6
 
 # Sweeps over a parameter's fp32 tensors: to zero and measure its gradient, and to update it.
 ADAMW_SWEEPS, MUON_SWEEPS = 9, 24
-MUON_LAUNCHES = 40
+# An update's own launches, and those for each batch of Muon's kernels or each shape that FSDP splits.
+UPDATE_LAUNCHES, MUON_LAUNCHES, GATHERED_MUON_LAUNCHES = 60, 20, 40
 
 
 def kernel_seconds(kernels: Iterable[Kernel], card: Card) -> float:
@@ -44,15 +46,18 @@ def update(weights: Weights, layout: Layout) -> list[Kernel]:
     by_muon = weights.owned_by_muon(layout)
     sweeps = ADAMW_SWEEPS * (weights.owned(layout) - by_muon) + MUON_SWEEPS * by_muon
     repacking = (FP32 * weights.masters + weights.packed_bytes) // layout.expert_owners
-    return [Kernel(Work(), FP32 * sweeps + repacking), *_orthogonalising(weights, layout)]
+    launches = UPDATE_LAUNCHES + MUON_LAUNCHES * math.ceil(by_muon / BATCH_ELEMENTS)
+    if weights.sharded(layout) and layout.shard > 1:
+        launches += GATHERED_MUON_LAUNCHES * len(weights.dense_matrices)
+    return [Kernel(Work(launches=launches), FP32 * sweeps + repacking), *_orthogonalising(weights, layout)]
 
 
 def _orthogonalising(weights: Weights, layout: Layout) -> Iterator[Kernel]:
-    """Those of one shape go together. Under FSDP every rank takes all the dense matrices."""
+    """Under FSDP every rank takes all the dense matrices."""
     owners = layout.shard if layout.whole else 1
     counts = Counter({shape: count / owners for shape, count in weights.dense_matrices.items()})
     counts.update({shape: count // layout.expert_owners for shape, count in weights.expert_matrices.items()})
     for shape, count in counts.items():
         short, long = sorted(shape)
         flops = count * ITERATIONS * 2 * short**2 * (2 * long + short)
-        yield Kernel(Work(flops=int(flops), launches=MUON_LAUNCHES), 0)
+        yield Kernel(Work(flops=int(flops), launches=0), 0)

@@ -29,7 +29,6 @@ def device_name(device: torch.device) -> str:
 
 def show_start(setup: Setup, size: Size, choices: Mapping[str, Choice], world: World) -> None:
     config, plan, corpus, layout = setup.config, setup.plan, setup.corpus, setup.layout
-    ranks = f"{layout.ranks}: weights sharded over {layout.shard}, experts split over {layout.ep}"
     model = config.model
     streams = "no" if model.streams.kind == "none" else f"{model.streams.n} {model.streams.kind}"
     tokens = setup.fork.tokens_at(plan.steps, plan.tokens_per_step)
@@ -56,7 +55,7 @@ def show_start(setup: Setup, size: Size, choices: Mapping[str, Choice], world: W
         weights=setup.source.name if setup.source and not config.branch_from else None,
         branch=_branch(setup) if config.branch_from else None,
         device=f"{device_name(world.device)}, compile={config.compile.mode}",
-        ranks=ranks if world.distributed else None,
+        ranks=layout.describe() if world.distributed else None,
         batch=f"{plan.batch_size} × {plan.seq_len} tokens, in micro-batches of {plan.micro_batch_size}",
         length=f"{about}{plan.steps:,} steps, {_count(tokens)} tokens, {passes}",
         optim=f"{config.optim.name}, lr {plan.lr:g}, {plan.warmup_steps} warm-up steps, {decay}",

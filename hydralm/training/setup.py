@@ -33,12 +33,19 @@ class FitMicroBatch(Protocol):
     def __call__(self, config: RunConfig, layout: Layout, device: torch.device) -> int: ...
 
 
+class FitLayout(Protocol):
+    """And its answer to `parallel.shard=auto`."""
+
+    def __call__(self, config: RunConfig, whole: Layout, device: torch.device) -> Layout: ...
+
+
 @dataclass(frozen=True)
 class Request:
     config: RunConfig
     overridden: Collection[str] = ()  # the keys and groups that the user set
     fit_micro_batch: FitMicroBatch | None = None
     open_benchmarks: OpenBenchmarks | None = None
+    fit_layout: FitLayout | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,8 @@ def set_up(request: Request, checkpoint: Checkpoint | None, world: World, precom
 
     asked = _fitted_to_corpus(asked, corpus, Plan.of(config), request.overridden)
     config = with_defaults(asked, world.device, world.size)
+    if asked.parallel.shard in ("auto", "optimizer"):  # nodes may differ in their GPUs' number and memory
+        layout = world.from_leader(lambda: _fitted_layout(request, asked, config, layout, world))
     if asked.train.micro_batch_size == "auto":
         fit, unfitted = request.fit_micro_batch, config
         assert fit is not None
@@ -114,6 +123,16 @@ def set_up(request: Request, checkpoint: Checkpoint | None, world: World, precom
         record,
         start.fork,
     )
+
+
+def _fitted_layout(
+    request: Request, asked: RunConfig, config: RunConfig, whole: Layout, world: World
+) -> Layout:
+    if asked.parallel.shard != "auto" or world.size == 1:
+        return whole
+    assert request.fit_layout is not None
+    least = {"train.micro_batch_size": 1} if asked.train.micro_batch_size == "auto" else {}
+    return request.fit_layout(with_changes(config, least), whole, world.device)
 
 
 def _benchmarks(request: Request, config: RunConfig, tokenizer: Tokenizer, world: World) -> Benchmarks:

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from hydralm.common.console import console
 from hydralm.common.cuda_graphs import Captured
 from hydralm.common.settings import SettingError
 from hydralm.config.defaults import with_defaults
@@ -41,28 +42,29 @@ MODELS = {
     "frozen": ["model.pattern=*E", "model.moe.weights=mxfp4_frozen", "init_from={home}/bf16"],
 }
 RECOMPUTED = ["train.recompute=[mamba,m2rnn,attention,moe,mlp]", "model.streams.recompute=true"]
-WHOLE = "parallel.shard=optimizer"
+WHOLE, SHARDED = "parallel.shard=optimizer", "parallel.shard=all"
 LAYOUTS = {
     "replicated": (2, "mxfp4", ["parallel.shard=1", "train.micro_batch_size=1"]),
-    "whole": (2, "mxfp4", [WHOLE, "train.micro_batch_size=1"]),
+    "whole": (2, "mxfp4", ["train.micro_batch_size=1"]),
     "whole-parts": (2, "parts", [WHOLE, "parallel.ep=2", "train.micro_batch_size=1"]),
     "whole-delayed": (2, "delayed", [WHOLE]),
-    "whole-frozen": (2, "frozen", [WHOLE]),
     "whole-on-nodes": (4, "mxfp4", [WHOLE]),
-    "sharded": (2, "mxfp4", ["train.micro_batch_size=1", *RECOMPUTED]),
-    "experts": (2, "mxfp4", ["parallel.ep=2", *RECOMPUTED]),
-    "sharded-bf16": (2, "bf16", []),
-    "sharded-parts": (2, "parts", ["parallel.ep=2"]),
-    "sharded-delayed": (2, "delayed", []),
-    "sharded-frozen": (2, "frozen", []),
-    "experts-frozen": (2, "frozen", ["parallel.ep=2"]),
-    "sharded-compiled": (2, "bf16", ["compile=regional"]),
-    "experts-compiled": (2, "bf16", ["parallel.ep=2", "compile=regional", "train.recompute=[moe]"]),
-    "sharded-experts": (4, "mxfp4", ["parallel.ep=2"]),
+    "sharded": (2, "mxfp4", [SHARDED, "train.micro_batch_size=1", *RECOMPUTED]),
+    "experts": (2, "mxfp4", [SHARDED, "parallel.ep=2", *RECOMPUTED]),
+    "sharded-for-lack-of-room": (2, "bf16", ["train.memory_cap_gib=0.001"]),
+    "sharded-parts": (2, "parts", [SHARDED, "parallel.ep=2"]),
+    "sharded-delayed": (2, "delayed", [SHARDED]),
+    "sharded-frozen": (2, "frozen", [SHARDED]),
+    "experts-frozen": (2, "frozen", [WHOLE, "parallel.ep=2"]),
+    "sharded-compiled": (2, "bf16", [SHARDED, "compile=regional"]),
+    "experts-compiled": (2, "bf16", [WHOLE, "parallel.ep=2", "compile=regional", "train.recompute=[moe]"]),
+    "sharded-experts": (4, "mxfp4", [SHARDED, "parallel.ep=2"]),
     "node-sharded": (4, "mxfp4", ["parallel.shard=node"]),
     "node-sharded-experts": (4, "bf16", ["parallel.shard=node", "parallel.ep=2"]),
     "replicated-experts": (4, "frozen", ["parallel.shard=1", "parallel.ep=4"]),
 }
+# The run that each number of ranks resumes, and in which layout.
+RESUMED = {2: ("mxfp4", WHOLE), 4: ("whole", SHARDED)}
 
 
 def free_port():
@@ -82,7 +84,10 @@ def run_rank(rank, ranks, runs, jobs, prepare):
     for port, job in jobs:
         os.environ["MASTER_PORT"] = str(port)
         torch.compiler.reset()
-        runs.train(*job)
+        with console.capture() as printed:
+            runs.train(*job)
+        if rank == 0 and job[0]:
+            (job[0] / "printed.txt").write_text(printed.get())
         assert not dist.is_initialized()
 
 
@@ -147,13 +152,13 @@ def settings(runs, home):
 
 @pytest.fixture(scope="module")
 def trained(runs, home, settings):
-    for ranks, resumed_from in ((2, "mxfp4"), (4, "experts")):
+    for ranks, (origin, layout) in RESUMED.items():
         jobs = [
             (home / name, *settings[model], *overrides)
             for name, (size, model, overrides) in LAYOUTS.items()
             if size == ranks
         ]
-        resumed = (rewound(home / resumed_from, home / f"resumed-on-{ranks}"), *settings["mxfp4"])
+        resumed = (rewound(home / origin, home / f"resumed-on-{ranks}"), *settings["mxfp4"], layout)
         assert run_ranks(ranks, runs, [*jobs, resumed]) == [0] * ranks
 
 
@@ -162,12 +167,17 @@ def test_each_layout_matches_one_process(trained, home, layout):
     assert_matches(home / layout, home / LAYOUTS[layout][1])
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_default_takes_the_layout_that_fits_and_says_which(trained, home):
+    assert "2: whole weights" in (home / "whole/printed.txt").read_text()
+    assert "2: weights sharded by FSDP2" in (home / "sharded-for-lack-of-room/printed.txt").read_text()
+
+
+@pytest.mark.parametrize("ranks", RESUMED)
 def test_ranks_resume_a_checkpoint_of_another_layout(trained, home, ranks):
     assert_matches(home / f"resumed-on-{ranks}", home / "mxfp4")
 
 
-@pytest.mark.parametrize("layout", ["sharded-experts", "node-sharded", "replicated-experts"])
+@pytest.mark.parametrize("layout", ["sharded-experts", "whole-on-nodes", "replicated-experts"])
 def test_one_process_resumes_a_sharded_checkpoint(trained, runs, home, settings, layout, tmp_path):
     model = LAYOUTS[layout][1]
     runs.train(rewound(home / layout, tmp_path / "run"), *settings[model])
@@ -255,7 +265,7 @@ GPU_LAYOUTS = {
     "nccl": {
         "whole": ([WHOLE], True),
         "experts": ([WHOLE, "parallel.ep=2"], True),
-        "sharded": (["parallel.shard=all"], False),
+        "sharded": ([SHARDED], False),
     },
 }
 
