@@ -1,4 +1,4 @@
-// M2RNN, forward and backward. Macros: KEY_DIM and VALUE_DIM (multiples of 16), FP32, CLIP_TOTAL.
+// M2RNN, forward and backward. Macros: KEY_DIM and VALUE_DIM (multiples of 16), FP32, CLIP_TOTAL, SHARED_TAPE.
 //
 //   z = tanh(h W + k vᵀ)      h ← f h + (1 − f) z      y = hᵀ q
 //
@@ -10,7 +10,7 @@
 // of an accumulator, so no sum over a warp's lanes is left to do.
 //
 // A name that ends in _t is a transpose.
-#include "m2rnn_chunk.cuh"
+#include "m2rnn_tape.cuh"
 
 template <int HEIGHT>
 inline auto load_matrix(const float* matrices, Index index) {
@@ -19,6 +19,9 @@ inline auto load_matrix(const float* matrices, Index index) {
     return float2{matrix[row * VALUE_DIM + column], matrix[row * VALUE_DIM + column + 1]};
   });
 }
+
+// Null stands for zeros.
+inline State load_state(const float* states) { return states ? load_matrix<ROWS>(states, tile_index()) : State{}; }
 
 template <int HEIGHT>
 inline void store_matrix(float* matrices, Index index, const Tile<float2, HEIGHT, VALUE_DIM>& tile) {
@@ -45,8 +48,8 @@ inline State candidate(State h, const Operand& rounded, const Weight& weight_t,
 }
 
 // In this form it shares h − z with the backward pass's tape.
-inline State blend(float f, const State& h, const State& z) {
-  return map([=](float2 h, float2 z) { return h - (1 - f) * (h - z); }, h, z);
+inline State blend(float update, const State& h, const State& z) {
+  return map([=](float2 h, float2 z) { return h - update * (h - z); }, h, z);
 }
 
 // Sums over the state's rows end here, since each warp has only 16 of them. Chunks alternate between two
@@ -87,7 +90,7 @@ inline Results<VALUE_DIM> forward_chunk(State& h, const Weight& weight_t, const 
   for (int t = 0; t < CHUNK; ++t) {
     if (!layout.has(t)) continue;
     if (layout.starts_document(t)) h = {};
-    h = blend(in.forget(t), h, candidate(h, to_operand(h), weight_t, k_t, v_t, t));
+    h = blend(in.update(t), h, candidate(h, to_operand(h), weight_t, k_t, v_t, t));
     add_product(y, transpose(to_operand(h)), only_row(t, in.q));
   }
   return y;
@@ -100,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const Reader reader(problem);
   const auto out = y.sequence();
   const Weight weight_t = transpose(load_weight_less_identity(problem));
-  State h = load_matrix<ROWS>(initial_state, tile_index());
+  State h = load_state(initial_state);
   Chunk next = reader.load(0);
   for (int chunk = 0; chunk < problem.chunks(); ++chunk) {
     const Chunk in = next;
@@ -120,15 +123,6 @@ struct BackwardChunk : Chunk {
   Checkpoint checkpoint;
 };
 
-// What the backward pass needs of each token of a chunk. It fills half of a thread's registers.
-struct Tape {
-  struct {
-    Tile<Pair, VALUE_DIM, ROWS> h_t;  // the state before the token, transposed
-    Operand gap;                      // ∂h/∂f = h − z
-    State slope;                      // ∂h/∂(h W) = (1 − f)(1 − z²)
-  } token[CHUNK];
-};
-
 // Runs the chunk again from its checkpoint. dq needs only the states, so it is returned from here.
 template <class Layout>
 inline Results<ROWS> record(Tape& tape, const Weight& weight_t, const BackwardChunk& in, Layout layout) {
@@ -140,13 +134,13 @@ inline Results<ROWS> record(Tape& tape, const Weight& weight_t, const BackwardCh
   for (int t = 0; t < CHUNK; ++t) {
     if (!layout.has(t)) continue;
     if (layout.starts_document(t)) h = {};
-    const float f = in.forget(t);
+    const float update = in.update(t);
     const Operand rounded = to_operand(h);
     const State z = candidate(h, rounded, weight_t, k_t, v_t, t);
     const auto gap = map([](float2 h, float2 z) { return to_pair(h - z); }, h, z);
-    const auto slope = map([=](float2 z) { return float2{1 - f, 1 - f} - (1 - f) * z * z; }, z);
-    tape.token[t] = {transpose(rounded), gap, slope};
-    h = blend(f, h, z);
+    const auto slope = map([=](float2 z) { return float2{update, update} - update * z * z; }, z);
+    tape.h.put(t, rounded), tape.gap.put(t, gap), tape.slope.put(t, slope);
+    h = blend(update, h, z);
     add_product(dq, to_operand(h), only_row(t, in.dy));
   }
   return dq;
@@ -155,7 +149,7 @@ inline Results<ROWS> record(Tape& tape, const Weight& weight_t, const BackwardCh
 // What the backward pass carries from chunk to chunk.
 struct Carry {
   State e;  // the gradient that reaches the state from later tokens
-  Tile<float2, VALUE_DIM, VALUE_DIM> grad_weight;
+  Tile<float2, VALUE_DIM, VALUE_DIM> grad_weight_t;
 };
 
 using ForgetTerms = Tile<Pair, 8, 8 * CHUNK>;  // block t sums to token t's df
@@ -181,7 +175,7 @@ inline ChunkGradients rewind(Carry& carry, const Tape& tape, const Weight& weigh
     add_product(g, q_t, only_column(t, dy_t));
     if (CLIP_TOTAL) g = map(clipped, g);
 
-    const State exact_p = map([](float2 g, float2 slope) { return g * slope; }, g, tape.token[t].slope);
+    const State exact_p = map([](float2 g, float2 slope) { return g * slope; }, g, tape.slope.get(t));
     const Operand p = to_operand(exact_p);
     carry.e = map([&](float2 g, float2 p) { return f * g + p; }, g, exact_p);
     add_product(carry.e, p, weight);
@@ -189,9 +183,9 @@ inline ChunkGradients rewind(Carry& carry, const Tape& tape, const Weight& weigh
 
     const auto p_t = transpose(p);
     add_product(grad.k, p, only_row(t, in.v));
-    grad.f.block[0][t] = partial_dot(to_operand(g), tape.token[t].gap);
+    grad.f.block[0][t] = partial_dot(to_operand(g), tape.gap.get(t));
     add_product(grad.v, p_t, only_row(t, in.k));
-    add_product(carry.grad_weight, tape.token[t].h_t, p_t);
+    add_product(carry.grad_weight_t, p_t, tape.h.get(t));
   }
   return grad;
 }
@@ -225,11 +219,11 @@ struct Gradients {
   View<float> q, k;
   View<Scalar> v;
   View<float> f;
-  float* weight;  // [batch, heads, WARPS, V, V], for the caller to sum
+  float* weight;  // [batch, WARPS, heads, V, V], for the caller to sum
   float* initial_state;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     m2rnn_backward(const Problem problem, const View<const Scalar> grad_y, const float* grad_final_state,
                    const Gradients out, float clip) {
   __shared__ PartialSums sums[2];
@@ -244,13 +238,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   };
 
   const Weight weight = load_weight_less_identity(problem), weight_t = transpose(weight);
-  Carry carry = {load_matrix<ROWS>(grad_final_state, tile_index()), {}};
+  Carry carry = {load_state(grad_final_state), {}};
   BackwardChunk next = load(problem.chunks() - 1);
   for (int chunk = problem.chunks() - 1; chunk >= 0; --chunk) {
     const BackwardChunk in = next;
     const Layout layout(in, reader.length - chunk * CHUNK);
     Tape tape = {};
     const auto grad_q = specialize(layout, [&](auto layout) { return record(tape, weight_t, in, layout); });
+    tape.h.finish();
     add_key_gradient(dq.at(chunk), grad_q);
     next = load(max(chunk - 1, 0));
     const auto grad =
@@ -263,6 +258,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     partial.store(dv, chunk, layout.tokens);
     store_forget_gradient(partial, df, chunk, layout.tokens);
   }
-  store_matrix(out.weight, tile_index(), carry.grad_weight);
+  float* grad_weight = out.weight + ((Index(blockIdx.x) * WARPS + warp()) * gridDim.y + blockIdx.y) * VALUE_DIM * VALUE_DIM;
+  for_each(carry.grad_weight_t, [&](int row, int column, float2 x) {
+    grad_weight[column * VALUE_DIM + row] = x.x, grad_weight[(column + 1) * VALUE_DIM + row] = x.y;
+  });
   store_matrix(out.initial_state, tile_index(), carry.e);
 }

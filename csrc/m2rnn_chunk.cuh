@@ -73,6 +73,7 @@ struct Chunk {
   int doc_id, previous_doc_id;
 
   float forget(int t) const { return __shfl_sync(ALL_LANES, f, 4 * t); }
+  float update(int t) const { return __shfl_sync(ALL_LANES, 1 - f, 4 * t); }
 };
 
 // Which of a chunk's tokens exist, and which start a document.

@@ -49,14 +49,27 @@ struct Parameters {
   }
 };
 
+// A token's inputs. The backward pass has too few warps to hide their wait, so it asks for them a token early.
+struct Token {
+  Stored y[PARTS], v[PARTS], gate[PARTS], grad[PARTS];
+
+  void load(const Problem& problem, const Rows* grad_out, int batch, int token) {
+    for_each_part([&](int part, int channel) {
+      y[part] = problem.y.load(batch, token, channel), v[part] = problem.v.load(batch, token, channel);
+      gate[part] = problem.gate.load(batch, token, channel);
+      if (grad_out) grad[part] = grad_out->load(batch, token, channel);
+    });
+  }
+};
+
 struct Gated {
   Floats v, gate, mixed, value;
 
   Gated() = default;
-  Gated(const Problem& problem, Floats skip, int batch, int token, int channel)
-      : v(problem.v.load(batch, token, channel).widen()),
-        gate(problem.gate.load(batch, token, channel).widen()),
-        mixed(problem.y.load(batch, token, channel).widen() + skip * v),
+  Gated(const Token& token, Floats skip, int part)
+      : v(token.v[part].widen()),
+        gate(token.gate[part].widen()),
+        mixed(token.y[part].widen() + skip * v),
         value(mixed * silu(gate)) {}
 };
 
@@ -75,10 +88,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Parameters parameters(problem);
   const Run run(problem.length);
   for (int token = run.first; token < run.end; ++token) {
+    Token now;
+    now.load(problem, nullptr, run.batch, token);
     Floats value[PARTS];
     float squares = 0;
     for_each_part([&](int part, int channel) {
-      value[part] = Gated(problem, parameters.skip[part], run.batch, token, channel).value;
+      value[part] = Gated(now, parameters.skip[part], part).value;
       squares += (value[part] * value[part]).sum();
     });
     const float scale = rsqrtf(channel_means({squares, 0}, token).x + eps);
@@ -95,13 +110,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Parameters parameters(problem);
   const Run run(problem.length);
   Floats dskip[PARTS] = {}, dweight[PARTS] = {};
+  Token next;
+  next.load(problem, &grad_out, run.batch, run.first);
   for (int token = run.first; token < run.end; ++token) {
+    const Token now = next;
+    if (token + 1 < run.end) next.load(problem, &grad_out, run.batch, token + 1);
     Gated in[PARTS];
     Floats grad[PARTS];
     float2 moments = {};
     for_each_part([&](int part, int channel) {
-      grad[part] = grad_out.load(run.batch, token, channel).widen();
-      in[part] = Gated(problem, parameters.skip[part], run.batch, token, channel);
+      grad[part] = now.grad[part].widen();
+      in[part] = Gated(now, parameters.skip[part], part);
       const Floats value = in[part].value;
       moments = moments + float2{(value * value).sum(), (value * grad[part] * parameters.weight[part]).sum()};
     });

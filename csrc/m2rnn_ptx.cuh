@@ -21,6 +21,19 @@ inline unsigned transpose_b16(unsigned block) {
   return transposed;
 }
 
+// Four 8 × 8 matrices in shared memory; each lane gives one row. The store needs sm_90.
+inline void store_matrices(uint4* row, uint4 x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(unsigned(__cvta_generic_to_shared(row))), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
+inline uint4 load_transposed_matrices(const uint4* row) {
+  uint4 x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(unsigned(__cvta_generic_to_shared(row))));
+  return x;
+}
+
 inline void mma_bf16_k8(float2& top, float2& bottom, unsigned a0, unsigned a1, unsigned b) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
@@ -46,6 +59,16 @@ inline void mma_tf32_k8(float2& top, float2& bottom, uint4 a, uint2 b) {
 
 inline float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float exp2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float reciprocal_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

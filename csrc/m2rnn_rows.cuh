@@ -36,25 +36,34 @@ struct Floats {
   }
 };
 
-// The same channels as they lie in memory, so that one instruction moves them.
-template <class T>
-struct alignas(VECTOR * sizeof(T)) Stored {
-  T x[VECTOR];
+// The same channels as they lie in memory, so that one instruction moves them. Pairs save shuffling halves of registers.
+struct alignas(VECTOR * sizeof(Scalar)) Stored {
+#if VECTOR == 1
+  Scalar x;
+
+  static Stored of(Floats values) { return {to_scalar(values.x[0])}; }
+  Floats widen() const { return {to_float(x)}; }
+#else
+  Pair pairs[VECTOR / 2];
+
+  static Stored of(Floats values) {
+    Stored stored;
+#pragma unroll
+    for (int i = 0; i < VECTOR / 2; ++i) stored.pairs[i] = to_pair({values.x[2 * i], values.x[2 * i + 1]});
+    return stored;
+  }
 
   Floats widen() const {
-    return Floats::of([&](int i) { return to_float(x[i]); });
+    return Floats::of([&](int i) { return i % 2 ? to_floats(pairs[i / 2]).y : to_floats(pairs[i / 2]).x; });
   }
+#endif
 };
 
 template <class T>
 inline void store(T* first, Floats values) {
-  Stored<T> stored;
-#pragma unroll
-  for (int i = 0; i < VECTOR; ++i) {
-    if constexpr (sizeof(T) == sizeof(float)) stored.x[i] = values.x[i];
-    else stored.x[i] = to_scalar(values.x[i]);
-  }
-  *(Stored<T>*)first = stored;
+  struct alignas(sizeof(Floats)) Aligned : Floats {};
+  if constexpr (sizeof(T) == sizeof(float)) *(Aligned*)first = {values};
+  else *(Stored*)first = Stored::of(values);
 }
 
 struct Rows {
@@ -65,12 +74,12 @@ struct Rows {
     return data + batch * batch_stride + channel + token * token_stride;
   }
 
-  Stored<Scalar> load(int batch, int token, int channel) const {
-    return *(Stored<Scalar>*)at(batch, token, channel);
+  Stored load(int batch, int token, int channel) const {
+    return *(Stored*)at(batch, token, channel);
   }
 };
 
-inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+inline float sigmoid(float x) { return ptx::reciprocal_approx(1 + ptx::exp2_approx(-1.44269504f * x)); }
 inline Floats silu(Floats a) {
   return Floats::of([&](int i) { return a.x[i] * sigmoid(a.x[i]); });
 }

@@ -12,8 +12,8 @@ from hydralm.kernels.m2rnn.arguments import readable, rows, struct, widest_vecto
 from hydralm.kernels.m2rnn.cuda import select_backend
 
 THREADS = 128
-RUN = 16  # a thread's tokens
-VECTOR = 2  # and its channels, where alignment allows
+RUN = 32  # a thread's tokens
+VECTOR = 4  # and its channels, where alignment allows
 
 
 def causal_conv(
@@ -46,8 +46,8 @@ def _reference(x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None) 
     return F.silu(total).to(x.dtype)
 
 
-def _launch(
-    name: str, weight: Tensor, bias: Tensor, doc_ids: Tensor | None, tensors: list[Tensor], *extra: Tensor
+def launch(
+    name: str, weight: Tensor, bias: Tensor, doc_ids: Tensor | None, tensors: list[Tensor], *extra: object
 ) -> None:
     """`tensors` are x and then the kernel's own rows."""
     x, *others = map(readable, tensors)
@@ -60,10 +60,32 @@ def _launch(
     nvrtc.load("m2rnn_conv.cu", name, x.device, **macros).launch((blocks,), THREADS, *arguments)
 
 
+def backward(
+    weight: Tensor,
+    bias: Tensor,
+    doc_ids: Tensor | None,
+    tensors: list[Tensor],
+    skipped: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """`tensors` are x, y's gradient and the place for x's. Returns shares of the weight's and the bias's.
+
+    The product of the dense rows and the gain in `skipped` adds to the gradient of y's last channels.
+    """
+    batch, length, channels = tensors[0].shape
+    sums = weight.new_empty(batch * math.ceil(length / RUN), weight.shape[1] + 1, channels)
+    skip = (
+        struct(*rows(skipped[0]), skipped[1], channels - len(skipped[1]))
+        if skipped
+        else struct(0, 0, 0, 0, channels)
+    )
+    launch("conv_backward", weight, bias, doc_ids, tensors, skip, sums)
+    return sums
+
+
 @torch.library.custom_op("hydralm::m2rnn_conv", mutates_args=())
 def _forward(x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None) -> Tensor:
     y = x.new_empty(x.shape)
-    _launch("conv_forward", weight, bias, doc_ids, [x, y])
+    launch("conv_forward", weight, bias, doc_ids, [x, y])
     return y
 
 
@@ -72,11 +94,8 @@ def _backward(
     grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, doc_ids: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """x's gradient, and as [taps + 1, channels] the weight's and the bias's."""
-    batch, length, channels = x.shape
     grad_x = x.new_empty(x.shape)
-    sums = weight.new_empty(batch * math.ceil(length / RUN), weight.shape[1] + 1, channels)
-    _launch("conv_backward", weight, bias, doc_ids, [x, grad_y, grad_x], sums)
-    return grad_x, sums.sum(0)
+    return grad_x, backward(weight, bias, doc_ids, [x, grad_y, grad_x]).sum(0)
 
 
 @_forward.register_fake

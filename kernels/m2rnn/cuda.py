@@ -1,17 +1,22 @@
 """Launches csrc/m2rnn.cu, which has the design."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels import nvrtc
 from hydralm.kernels.backend import Choice, choose
+from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.m2rnn.arguments import Fields, readable, struct
 from hydralm.kernels.m2rnn.inputs import Inputs
 
 SOURCE = "m2rnn.cu"
 CHUNK = 8  # tokens between checkpoints
 TILE = 16  # a warp's rows of the state; both of its sides are padded to multiples of this
+# Warps for each multiprocessor that take two waves with the tape in registers, and one without.
+SHARING_WARPS = range(9, 13)
 MAX_KEY_DIM = 256
 MAX_VALUE_DIM = 32
 
@@ -46,10 +51,10 @@ def empty_checkpoints(inputs: Inputs) -> Tensor:
     return inputs.v.new_empty(batch, heads, (length + CHUNK - 1) // CHUNK, key_dim * value_dim)
 
 
-def forward(inputs: Inputs, checkpoints: Tensor | None) -> tuple[Tensor, Tensor]:
+def forward(inputs: Inputs, checkpoints: Tensor | None, y: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """y and the final state. Fills `checkpoints`."""
     inputs = _readable(inputs)
-    y, state = inputs.v.new_empty(inputs.v.shape), torch.empty_like(inputs.initial_state)
+    y, state = inputs.v.new_empty(inputs.v.shape) if y is None else y, _empty_state(inputs)
     y_view = struct(*_view(y, inputs))
     _launch("m2rnn_forward", inputs, checkpoints, False, inputs.initial_state, y_view, state)
     return y, state
@@ -59,41 +64,66 @@ def backward(
     inputs: Inputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor, clip: float, clip_total: bool
 ) -> list[Tensor]:
     """The gradients of q, k, v, f, the weight and the initial state."""
+    places = [x.new_empty(x.shape) for x in inputs[:3]]
+    grad_f, weight_shares, grad_initial = backward_into(
+        places, inputs, checkpoints, grad_y, grad_state, clip, clip_total
+    )
+    return [*places, grad_f, weight_shares.sum(0), grad_initial]
+
+
+def backward_into(
+    places: list[Tensor], inputs: Inputs, checkpoints: Tensor, grad_y: Tensor, grad_state: Tensor | None,
+    clip: float, clip_total: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Put the gradients of q, k and v in `places`. Returns the others, the weight's in shares."""
     inputs, grad_y = _readable(inputs), readable(grad_y, 2)
     batch, _, heads, key_dim, value_dim = inputs.sizes
-    q_sums, k_sums = (_zero_sums(key, heads, checkpoints.shape[2]) for key in (inputs.q, inputs.k))
-    grad_v, grad_f, grad_initial = (x.new_empty(x.shape) for x in (inputs.v, inputs.f, inputs.initial_state))
-    grad_weights = inputs.weight.new_empty(batch, heads, key_dim // TILE, value_dim, value_dim)
+    q_sums, k_sums = _zero_sums(inputs, checkpoints.shape[2])
+    grad_q, grad_k, grad_v = places
+    grad_f, grad_initial = inputs.f.new_empty(inputs.f.shape), _empty_state(inputs)
+    grad_weights = inputs.weight.new_empty(batch * key_dim // TILE, heads, value_dim, value_dim)
     views = [field for grad in (q_sums, k_sums, grad_v, grad_f) for field in _view(grad, inputs)]
     gradients = struct(*views, grad_weights, grad_initial)
-    arguments = struct(*_view(grad_y, inputs)), grad_state.contiguous(), gradients, clip
+    arguments = struct(*_view(grad_y, inputs)), _dense(grad_state), gradients, clip
     _launch("m2rnn_backward", inputs, checkpoints, clip_total, *arguments)
-    grad_q, grad_k = _by_token(q_sums, inputs.q), _by_token(k_sums, inputs.k)
-    return [grad_q, grad_k, grad_v, grad_f, grad_weights.sum((0, 2)), grad_initial]
+    _put_by_token(q_sums, grad_q)
+    _put_by_token(k_sums, grad_k)
+    return grad_f, grad_weights, grad_initial
 
 
-def _zero_sums(key: Tensor, heads: int, chunks: int) -> Tensor:
-    """Where heads add up the gradient of a q or k that they share, in an order that varies.
+def _empty_state(inputs: Inputs) -> Tensor:
+    batch, _, *state = inputs.sizes
+    return inputs.weight.new_empty(batch, *state)
+
+
+def _zero_sums(inputs: Inputs, chunks: int) -> tuple[Tensor, ...]:
+    """Where heads add up the gradients of the q and k that they share, in an order that varies.
 
     To be deterministic, each head gets sums of its own.
     """
-    batch, _, key_heads, key_dim = key.shape
-    slots = heads if torch.are_deterministic_algorithms_enabled() else key_heads
-    return key.new_zeros(batch, chunks, slots, key_dim, CHUNK, dtype=torch.float32)
+    batch, _, heads, key_dim, _ = inputs.sizes
+    slots = [heads if torch.are_deterministic_algorithms_enabled() else key.shape[2] for key in inputs[:2]]
+    return inputs.weight.new_zeros(batch, chunks, sum(slots), key_dim, CHUNK).split(slots, 2)
 
 
-def _by_token(sums: Tensor, key: Tensor) -> Tensor:
-    _, length, key_heads, _ = key.shape
+def _put_by_token(sums: Tensor, grad: Tensor) -> None:
+    _, length, key_heads, _ = grad.shape
     if sums.shape[2] != key_heads:
         sums = sums.unflatten(2, (key_heads, -1)).sum(3)
-    grad = sums.movedim(-1, 2).to(key.dtype, memory_format=torch.contiguous_format)
-    return grad.flatten(1, 2)[:, :length].contiguous()
+    by_token = sums.movedim(-1, 2)
+    if length % CHUNK:
+        grad.copy_(by_token.flatten(1, 2)[:, :length])
+    else:
+        grad.view(by_token.shape).copy_(by_token)
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
 
 
 def _readable(inputs: Inputs) -> Inputs:
     q, k, v = (readable(x, 2) for x in inputs[:3])
-    weight, state = inputs.weight.contiguous(), inputs.initial_state.contiguous()
-    return Inputs(q, k, v, inputs.f, weight, state, inputs.doc_ids)
+    return Inputs(q, k, v, inputs.f, inputs.weight.contiguous(), _dense(inputs.initial_state), inputs.doc_ids)
 
 
 def _view(x: Tensor, inputs: Inputs) -> Fields:
@@ -102,6 +132,15 @@ def _view(x: Tensor, inputs: Inputs) -> Fields:
     if x.shape[1] > 1 and token_bytes >= 2**32:
         raise ValueError("m2rnn: the cuda backend needs a tensor's consecutive tokens less than 4 GiB apart")
     return x, x.stride(0), token_bytes, x.stride(2), inputs.sizes.heads // x.shape[2]
+
+
+def _shares_tape(inputs: Inputs) -> bool:
+    """See csrc/m2rnn_tape.cuh."""
+    (batch, _, heads, key_dim, value_dim), gpu = inputs.sizes, gpu_of(inputs.v.device)
+    fits = (
+        gpu.capability == (9, 0) and inputs.v.dtype == torch.bfloat16 and value_dim == TILE and key_dim <= 64
+    )
+    return fits and math.ceil(batch * heads * key_dim / TILE / gpu.multiprocessors) in SHARING_WARPS
 
 
 def _launch(
@@ -113,5 +152,6 @@ def _launch(
     views = [field for x in (*inputs[:4], doc_ids.unsqueeze(-1)) for field in _view(x, inputs)]
     problem = struct(*views, inputs.weight, checkpoints, length)
     macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "FP32": inputs.v.dtype == torch.float32}
+    macros["SHARED_TAPE"] = _shares_tape(inputs)
     kernel = nvrtc.load(SOURCE, name, inputs.v.device, CLIP_TOTAL=clip_total, **macros)
     kernel.launch((batch, heads), 32 * key_dim // TILE, problem, *arguments)

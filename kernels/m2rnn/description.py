@@ -45,4 +45,21 @@ def _cost(flops: int, tensors: list[Tensor], *rest: Any) -> Work:
     return Work(TORCH_EFFICIENCY if on_torch else EFFICIENCY, flops, serial_steps=tensors[0].shape[1])
 
 
-M2RNN = Op("m2rnn", ("cuda",), _select, _cases, {"hydralm::m2rnn": _cost, "hydralm::m2rnn_backward": _cost})
+def _layer_cost(flops: int, inputs: list[Tensor], *rest: Any) -> Work:
+    return Work(EFFICIENCY, flops, serial_steps=inputs[0].shape[1], launches=4)
+
+
+def _layer_backward_cost(
+    flops: int, inputs: list[Tensor], doc_ids: Any, kept: list[Tensor], *rest: Any
+) -> Work:
+    """The gradients of all that the forward pass kept, but the checkpoints."""
+    return Work(EFFICIENCY, flops, sum(x.nbytes for x in kept[:-1]), inputs[0].shape[1], launches=12)
+
+
+_COSTS: dict[str, Any] = {
+    "hydralm::m2rnn": _cost,
+    "hydralm::m2rnn_backward": _cost,
+    "hydralm::m2rnn_layer": _layer_cost,
+    "hydralm::m2rnn_layer_backward": _layer_backward_cost,
+}
+M2RNN = Op("m2rnn", ("cuda",), _select, _cases, _COSTS)

@@ -36,7 +36,7 @@ def gated_norm(
     return F.rms_norm(gated, weight.shape, weight.to(gated.dtype), eps).to(y.dtype)
 
 
-def _launch(
+def launch(
     name: str, skip: Tensor, weight: Tensor, eps: float, tensors: list[Tensor], *extra: Tensor
 ) -> None:
     """`tensors` are y, v and the gate, and then the kernel's own rows."""
@@ -52,10 +52,21 @@ def _launch(
     kernel.launch((batch * math.ceil(length / RUN),), threads, *arguments)
 
 
+def backward(skip: Tensor, weight: Tensor, eps: float, tensors: list[Tensor]) -> Tensor:
+    """`tensors` are y, v, the gate, the output's gradient, and the places for y's and the gate's.
+
+    Returns shares of the gradients of `skip` and `weight`.
+    """
+    batch, length, channels = tensors[0].shape
+    sums = weight.new_empty(batch * math.ceil(length / RUN), 2, channels)
+    launch("gate_backward", skip, weight, eps, tensors, sums)
+    return sums
+
+
 @torch.library.custom_op("hydralm::m2rnn_gate", mutates_args=())
 def _forward(y: Tensor, v: Tensor, gate: Tensor, skip: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = y.new_empty(y.shape)
-    _launch("gate_forward", skip, weight, eps, [y, v, gate, out])
+    launch("gate_forward", skip, weight, eps, [y, v, gate, out])
     return out
 
 
@@ -64,11 +75,8 @@ def _backward(
     grad_out: Tensor, y: Tensor, v: Tensor, gate: Tensor, skip: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of y and the gate, and as [2, channels] those of `skip` and `weight`."""
-    batch, length, channels = y.shape
     grad_y, grad_gate = y.new_empty(y.shape), y.new_empty(y.shape)
-    sums = weight.new_empty(batch * math.ceil(length / RUN), 2, channels)
-    _launch("gate_backward", skip, weight, eps, [y, v, gate, grad_out, grad_y, grad_gate], sums)
-    return grad_y, grad_gate, sums.sum(0)
+    return grad_y, grad_gate, backward(skip, weight, eps, [y, v, gate, grad_out, grad_y, grad_gate]).sum(0)
 
 
 @_forward.register_fake

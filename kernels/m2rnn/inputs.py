@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
     v: Tensor  # [batch, length, heads, V]
     f: Tensor  # [batch, length, heads]
     weight: Tensor  # [heads, V, V]
-    initial_state: Tensor  # [batch, heads, K, V]
+    initial_state: Tensor | None  # [batch, heads, K, V]; the cuda backend takes None for zeros
     doc_ids: Tensor | None  # [batch, length], int32
 
     @property
@@ -42,6 +42,11 @@ def prepare(given: tuple[Tensor, ...], initial_state: Tensor | None, doc_ids: Te
     return Inputs(q, k, v, f, weight, initial_state.to(wide), doc_ids)
 
 
+def check_doc_ids(doc_ids: Tensor | None) -> None:
+    if doc_ids is not None and doc_ids.dtype != torch.int32:
+        raise ValueError(f"m2rnn: doc_ids must be int32, not {doc_ids.dtype}")
+
+
 def _unshare(x: Tensor, dim: int, heads: int) -> Tensor:
     return x if x.shape[dim] == heads else x.repeat_interleave(heads // x.shape[dim], dim)
 
@@ -53,8 +58,7 @@ def _check(given: tuple[Tensor, ...], initial_state: Tensor | None, doc_ids: Ten
             raise ValueError(f"m2rnn: {name} must have {dims} axes, none empty, not shape {tuple(x.shape)}")
     if not (q.dtype == k.dtype == v.dtype and v.is_floating_point()):
         raise ValueError(f"m2rnn: q, k and v must have one float dtype, not {q.dtype}, {k.dtype}, {v.dtype}")
-    if doc_ids is not None and doc_ids.dtype != torch.int32:
-        raise ValueError(f"m2rnn: doc_ids must be int32, not {doc_ids.dtype}")
+    check_doc_ids(doc_ids)
     counts = (q.shape[2], k.shape[2], v.shape[2], f.shape[2], weight.shape[0])
     heads = max(counts)
     if any(heads % count for count in counts):

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice, require_positive
 from hydralm.kernels.m2rnn import CLIP_RULES, causal_conv, gated_norm, m2rnn, select_backend
+from hydralm.kernels.m2rnn.cuda import TILE
+from hydralm.kernels.m2rnn.projection import Layout, Parameters, m2rnn_of_projection
 from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
@@ -151,6 +153,13 @@ class M2RNN(Mixer):
         clear_at_boundary(state, doc_ids)
         config = self.config
         backend = select_backend(self.backend, x.device, x.dtype, config.key_dim, config.value_dim).backend
+        if (
+            backend == "cuda"
+            and state is None
+            and x.numel()
+            and config.key_dim % TILE == config.value_dim % TILE == 0
+        ):
+            return self.output_projection(self._fused(x, doc_ids))
         qkv, decay, gate = self.input_projection.split(x, self.projection_widths)
         qkv = self.conv1d(qkv, doc_ids, None if state is None else state.conv, backend)
         q, k, v = qkv.split(self.qkv_widths, dim=-1)
@@ -171,6 +180,17 @@ class M2RNN(Mixer):
         skip = None if self.D is None else self.D.flatten()
         y = gated_norm(y.flatten(2), v, gate, skip, self.g_norm.weight, self.g_norm.eps, backend)
         return self.output_projection(y)
+
+    def _fused(self, x: Tensor, doc_ids: Tensor | None) -> Tensor:
+        config, taps, gain = self.config, self.conv1d.weight.squeeze(1), self.g_norm.weight
+        bias = taps.new_zeros(len(taps)) if self.conv1d.bias is None else self.conv1d.bias
+        skip = torch.zeros_like(gain) if self.D is None else self.D.flatten()
+        own = Parameters(
+            taps, bias, self.decay_gate.A_log, self.decay_gate.dt_bias, self.state_weight, skip, gain
+        )
+        sizes = config.query_heads, config.key_heads, config.heads, config.key_dim, config.value_dim
+        layout = Layout(*sizes, config.clip or math.inf, config.clip_rule == "total", self.g_norm.eps)
+        return m2rnn_of_projection(self.input_projection.padded(x), own, doc_ids, layout)
 
     def new_state(
         self, batch_size: int, max_len: int, device: torch.device, dtype: torch.dtype

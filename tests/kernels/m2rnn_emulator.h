@@ -37,9 +37,7 @@ inline float __uint_as_float(unsigned bits) {
   std::memcpy(&x, &bits, 4);
   return x;
 }
-inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
-#define __expf std::exp
 template <class T>
 T __ldg(const T* address) {
   return *address;
@@ -155,6 +153,8 @@ inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
 }
 
 inline float tanh_approx(float x) { return std::tanh(x); }
+inline float exp2_approx(float x) { return std::exp2(x); }
+inline float reciprocal_approx(float x) { return 1 / x; }
 inline float clamp(float x, float bound) { return std::clamp(x, -bound, bound); }
 inline void atomic_add(float2* total, float2 x) { *total = {total->x + x.x, total->y + x.y}; }
 

@@ -19,7 +19,9 @@ from hydralm.kernels import nvrtc
 
 @functools.cache
 def build(source, **macros):
-    kernels = re.findall(r"(\w+_(?:forward|backward))\(const Problem", (nvrtc.SOURCES / source).read_text())
+    kernels = re.findall(
+        r"(\w+_(?:forward|backward|sums))\(const Problem", (nvrtc.SOURCES / source).read_text()
+    )
     lines = ['#include "m2rnn_emulator.h"', f'#include "{source}"', *(f"EMULATE({name})" for name in kernels)]
     flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility-inlines-hidden", "-fno-gnu-unique"]
     flags += [f"-I{Path(__file__).parent}", f"-I{nvrtc.SOURCES}"]

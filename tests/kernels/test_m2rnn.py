@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hydralm.kernels import nvrtc
 from hydralm.kernels.backend import BackendError
-from hydralm.kernels.m2rnn import CLIP_RULES, conv, cuda, gate, m2rnn
+from hydralm.kernels.m2rnn import CLIP_RULES, conv, cuda, gate, m2rnn, projection
 from tests.kernels.m2rnn_emulator import both_backends, emulated_without_gpu, on_either_backend
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory, relative_error
 from tests.support.vectors import doc_ids_of
@@ -286,7 +286,8 @@ def test_the_cuda_backend_refuses_what_it_cannot_take():
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
 def test_the_published_shape_compiles_without_spills_and_fits_an_rtx_3060(architecture):
     builds = {
-        cuda.SOURCE: {"KEY_DIM": 64, "VALUE_DIM": 16, "CLIP_TOTAL": False},
+        cuda.SOURCE: {"KEY_DIM": 64, "VALUE_DIM": 16, "CLIP_TOTAL": False, "SHARED_TAPE": False},
+        "m2rnn_decay.cu": {"RUN": projection.DECAY_RUN},
         "m2rnn_conv.cu": {"TAPS": 4, "RUN": conv.RUN, "VECTOR": conv.VECTOR},
         "m2rnn_gate.cu": {"CHANNELS": 1024, "THREADS": 128, "RUN": gate.RUN, "VECTOR": gate.VECTOR},
     }
@@ -296,6 +297,14 @@ def test_the_published_shape_compiles_without_spills_and_fits_an_rtx_3060(archit
         for name, usage in kernels.items():
             assert usage.spilled_bytes == 0, name
             assert usage.shared_memory <= 48 * 1024, name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("key_dim", [16, 32, 48, 64])
+def test_with_the_tape_in_shared_memory(key_dim, monkeypatch):
+    monkeypatch.setattr(cuda, "SHARING_WARPS", range(13))
+    inputs = make_inputs(43, torch.bfloat16, batch=2, key_dim=key_dim)
+    check("cuda", inputs, doc_ids=ids([9, 34], [24, 19]), clip=1.0)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """The M2RNN layer."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,8 +10,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from hydralm.common.settings import SettingError
 from hydralm.model.mixers.m2rnn import M2RNN, M2RNNConfig
-from tests.kernels.m2rnn_emulator import both_backends, on_either_backend
-from tests.support.numerics import DEVICE, assert_close
+from tests.kernels.m2rnn_emulator import both_backends, emulated_without_gpu, on_either_backend
+from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 from tests.support.vectors import doc_ids_of
 
 WIDTH = 24
@@ -52,6 +54,27 @@ def test_layer_vectors(case, backend):
     y = layer(inputs["x"], doc_ids_of(inputs.get("cu_seqlens")))
     case.check_outputs({"y": y})
     case.check_gradients(y, inputs | dict(layer.named_parameters()))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "tolerance"),
+    [(torch.float32, 37, 1e-4), pytest.param(torch.bfloat16, 1024, 2e-2, marks=pytest.mark.gpu)],
+)
+def test_the_fused_layer_matches_the_reference(dtype, length, tolerance):
+    layer = make_layer(heads=2, key_heads=2, bias=True)
+    x, grad = torch.randn(2, 2, length, WIDTH, device=DEVICE).to(dtype)
+    doc_ids = torch.cat([alternating_ids([first, 2, length - first - 2]) for first in (1, 31)])
+
+    def results(layer, x):
+        y = layer(x.requires_grad_(), doc_ids)
+        return y, *torch.autograd.grad(y, [x, *layer.parameters()], grad.to(y.dtype))
+
+    expected = results(copy.deepcopy(layer).double(), x.double())
+    layer.backend = "cuda"
+    with emulated_without_gpu(), poisoned_memory():
+        got = results(layer, x)
+    for name, result, reference in zip(["y", "x", *layer.state_dict()], got, expected, strict=True):
+        assert_close(result, reference, tolerance, name)
 
 
 @settings(max_examples=15)
