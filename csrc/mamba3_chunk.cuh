@@ -26,9 +26,9 @@ struct Operands {
     float* final;
 
     Tile<>* d_o;  // [B, H, chunks]
-    uint4* per_head;  // dq or dk as fragments, [B, H, chunks, N / 16, THREADS]
+    uint4* per_head;  // dq or dk as fragments, [B, H / CLUSTER, chunks, N / 16, THREADS]
     float *d_phases, *q_products, *k_products, *same_token;  // [B, H, tokens, ANGLES], and [B, H, tokens]
-    float *d_gains, *d_rates;  // a set of gains for each block
+    float *d_gains, *d_rates, *d_bias;  // each block has a set of gains and, in a cluster, of biases
     void* d_angles;  // [B, T, H, ANGLES]
 
     long long angle_strides[3];  // in steps of 8 angles
@@ -39,6 +39,7 @@ struct Operands {
 // The work of one block. Heads vary fastest, so that blocks which run together share q and k in the cache.
 struct Place {
     int batch, head, group, part, first_segment, end_segment;
+    int warp = __shfl_sync(~0u, ::warp(), 0);  // which the compiler now knows to be the same for all its threads
     long long lane;  // batch·H + head
 
     __device__ explicit Place(const Operands& x) {
@@ -91,17 +92,17 @@ struct Incoming {
     }
 };
 
-__device__ inline void request_keys(Tile<> (&to)[STRIPS], const TensorMap& from, const Place& at, int chunk, Barrier& landed) {
+__device__ inline void request_keys(Tile<>* to, const TensorMap& from, const Place& at, int chunk, Barrier& landed) {
     UNROLLED(strip, STRIPS) load_box(&to[strip], from, {at.batch, at.group, chunk * CHUNK, strip * SIDE}, landed);
 }
 
-// Bias and turn q or k where it lies, and leave a copy in `embedded`.
+// Bias and turn q or k on its way to `keys`, which may be where it lies, and leave a copy in `embedded`.
 __device__ inline void embed(
-    Fragments (&embedded)[STRIPS], Tile<> (&keys)[STRIPS], const Parameters& parameters, bool is_k,
+    Fragments (&embedded)[STRIPS], Tile<> (&keys)[STRIPS], const Tile<>* landed, const Parameters& parameters, bool is_k,
     const Pair (&turns)[TURNING_STEPS][4]
 ) {
     Fragments raw[STRIPS];
-    UNROLLED(strip, STRIPS) load_tile(raw[strip], &keys[strip]);
+    UNROLLED(strip, STRIPS) load_tile(raw[strip], &landed[strip]);
     Pair biased[STATE_SIZE / 8][2];  // by 8 of the caller's columns, and by row
     UNROLLED(step, 4 * STRIPS) {
         const uint4 bias = parameters.biases[is_k][warp() / TOKEN_STEPS][step / 2][lane() % 4];

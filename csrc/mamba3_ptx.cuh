@@ -3,24 +3,53 @@
 
 #include "experts_hopper_ptx.cuh"
 
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+
 using Pair = unsigned;  // two bf16 values
 
 // Without static shared memory, the dynamic one follows the kilobyte that the system keeps. As a constant, its
 // address takes no registers, and neither do those derived from it.
 constexpr unsigned SHARED_START = 1024;
 
-template <class Layout>
-__device__ inline Layout& dynamic_shared() { return *static_cast<Layout*>(__cvta_shared_to_generic(SHARED_START)); }
+extern __shared__ __align__(1024) unsigned char shared_bytes[];
 
-__device__ inline void check_shared_start() {
-    extern __shared__ __align__(1024) unsigned char bytes[];
-    if (shared_address(bytes) != SHARED_START) __trap();
+// In a cluster, an address's high bits also say which block is meant, so it is no constant.
+template <class Layout>
+__device__ inline Layout& dynamic_shared() {
+    if ((shared_address(shared_bytes) & 0x3FFFF) != SHARED_START) __trap();
+    return *static_cast<Layout*>(CLUSTER > 1 ? shared_bytes : __cvta_shared_to_generic(SHARED_START));
+}
+
+// The matrix units take only the low bits.
+__device__ inline const void* in_own_block(const void* tile) {
+    if (CLUSTER == 1) return tile;
+    return __cvta_shared_to_generic(SHARED_START + (static_cast<const unsigned char*>(tile) - shared_bytes));
+}
+
+__device__ inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+__device__ inline void arrive_in_cluster_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+__device__ inline void wait_in_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// To the same place, and the same barrier, in the given block of this cluster.
+__device__ inline void store_in_block(int rank, uint4* to, uint4 x, Barrier& landed) {
+    unsigned block;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(block) : "r"(shared_address(&landed)), "r"(rank));
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+                 ::"r"(block + (shared_address(to) - shared_address(&landed))), "r"(block), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+
+// d[16, 8] += a[16, 16] · b[16, 8]
+__device__ inline void multiply_in_warp(float (&d)[4], const Pair (&a)[4], Pair b_low, Pair b_high) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
 // Always the same thread. Chosen like this, the compiler issues its copies without a loop around each.
 template <class Work>
-__device__ inline void in_one_thread_of(int warp, Work work) {
-    if (__shfl_sync(~0u, threadIdx.x / 32, 0) != warp) return;
+__device__ inline void in_one_thread_of(bool this_warp, Work work) {
+    if (!this_warp) return;
     int elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }" : "=r"(elected));
     if (elected) work();

@@ -9,10 +9,13 @@
 // read it for the gradient of `own`. A block is one warpgroup, and RESIDENT_BLOCKS of them share a multiprocessor.
 // Each operand of the next chunk is requested as soon as the last use of its tile is over.
 #include "mamba3_gate.cuh"
+#include "mamba3_heads.cuh"
 
 enum Pass { OUTPUTS, QUERIES, KEYS };
 constexpr bool BACKWARD = PASS == KEYS, GRADIENTS = PASS != OUTPUTS;
 constexpr int STORING = 0;  // the warp that stores tiles; the warps share the requests
+// Where the stores are large, waiting for them costs more than requesting `late` only in its own chunk.
+constexpr bool DEFERS = GRADIENTS && RANK == 1 && STRIPS > 1;
 
 // What each row gives to the gradients of its token's phase and rates. The length avoids bank conflicts.
 struct alignas(16) Share {
@@ -21,13 +24,19 @@ struct alignas(16) Share {
 
 struct Shared {
     Tile<> own[STRIPS];
-    Tile<> others[2][STRIPS];  // OUTPUTS takes turns between the two, and the other passes keep the state in the second
+    union {
+        Tile<> others[2][STRIPS];  // OUTPUTS takes turns between the two, and the other passes keep the state in the second
+        struct {
+            Tile<> first[STRIPS];
+            Share shares[SIDE];
+        } after_state;
+    };
     Tile<> readers;  // QUERIES finds dy here, and OUTPUTS leaves y
     union {
         struct {
             Tile<> scores, writers;
         } mixed;
-        Share shares[SIDE];
+        Tile<> spare[2];  // free sooner than the keys' own tiles, so as many of the next keys as fit land here
     };
     Incoming<BACKWARD>::Values values;
     Tile<CHUNK> late;  // z and then dz, or v and then dv
@@ -37,9 +46,13 @@ struct Shared {
     WarpSums of_warps;
     float same_token[RANK][SIDE];  // each row's scores with its own token, and then their share in the first rank's place
     Barrier early_landed, own_landed, other_landed, late_landed;
+    HeadSums head_sums;
 
     __device__ auto& other(int chunk) { return others[GRADIENTS ? 0 : chunk % 2]; }
     __device__ auto& state() { return others[1]; }
+    __device__ auto& shares() { return after_state.shares; }
+    __device__ Tile<>* raw_own() { return GRADIENTS ? spare : own; }
+    __device__ Tile<>* raw_other(int chunk) { return GRADIENTS && STRIPS == 1 ? spare + 1 : other(chunk); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -50,12 +63,12 @@ __device__ inline void request_early(Shared& s, const Operands& x, const Place& 
 
 __device__ inline void request_own(Shared& s, const Operands& x, const Place& at, int chunk) {
     s.own_landed.arrive_expecting(sizeof(s.own));
-    request_keys(s.own, BACKWARD ? x.k : x.q, at, chunk, s.own_landed);
+    request_keys(s.raw_own(), BACKWARD ? x.k : x.q, at, chunk, s.own_landed);
 }
 
 __device__ inline void request_other(Shared& s, const Operands& x, const Place& at, int chunk) {
     s.other_landed.arrive_expecting(sizeof(s.own));
-    request_keys(s.other(chunk), BACKWARD ? x.q : x.k, at, chunk, s.other_landed);
+    request_keys(s.raw_other(chunk), BACKWARD ? x.q : x.k, at, chunk, s.other_landed);
 }
 
 __device__ inline void request_late(Shared& s, const Operands& x, const Place& at, int chunk) {
@@ -89,7 +102,7 @@ __device__ inline void mix(Fragments& mixed, const Sums& products, const Tokens&
 // Store a strip of this head's gradient of `own`, and each row's share. The shares come from the unrounded
 // gradient, because those of q and k for a pair of tokens must cancel outside the pair.
 __device__ inline void store_key_gradient(
-    uint4* to, Share (&shares)[SIDE], float (&products)[4], const Sums& gradient, const Fragments& own,
+    uint4* to, Shared& s, float (&products)[4], const Sums& gradient, const Fragments& own,
     int strip, const Turns& turns_tile
 ) {
     Pair turns[TURNING_STEPS][4];
@@ -103,11 +116,11 @@ __device__ inline void store_key_gradient(
             products[m] = fmaf(a, d_a, fmaf(b, d_b, products[m]));
             pairs[m] = pack(d_a, d_b);
             if (of_state < TURNING_STEPS) {
-                shares[row_of(m)].d_phases[place_of_angles(of_state, m / 2) + lane() % 4] = a * d_b - b * d_a;
+                s.shares()[row_of(m)].d_phases[place_of_angles(of_state, m / 2) + lane() % 4] = a * d_b - b * d_a;
                 pairs[m] = turn_back(doubled(pairs[m], 0), doubled(pairs[m], 1), turns[of_state % TURNING_STEPS][m]);
             }
         }
-        __stcs(to + of_state * THREADS + threadIdx.x, {pairs[0], pairs[1], pairs[2], pairs[3]});
+        s.head_sums.add(to, of_state, {pairs[0], pairs[1], pairs[2], pairs[3]});
     }
 }
 
@@ -159,10 +172,15 @@ struct Chunk {
     const Operands& x;
     const Place& at;
     const int number, next, parity;  // `next` is negative after the block's last chunk
+    const bool is_first;
 
     Tokens mixing;
     Pair reads[2];  // the weight of the state in each of the thread's rows
     Sums o;  // [P, rows]: o, or the gradient of each rank's v
+
+    __device__ void sum_previous() {
+        if (!is_first) s.head_sums.sum(x, at, number + (BACKWARD ? 1 : -1), parity ^ 1);
+    }
 
     __device__ void embed_keys(Fragments (&own)[STRIPS]) {
         Pair turns[TURNING_STEPS][4];
@@ -170,9 +188,9 @@ struct Chunk {
         s.early_landed.wait(parity);
         load_turns(turns, s.turns[number % 2]);
         s.own_landed.wait(parity);
-        embed(own, s.own, s.parameters, BACKWARD, turns);
+        embed(own, s.own, s.raw_own(), s.parameters, BACKWARD, turns);
         s.other_landed.wait(parity);
-        embed(other, s.other(number), s.parameters, !BACKWARD, turns);
+        embed(other, s.other(number), s.raw_other(number), s.parameters, !BACKWARD, turns);
         publish_tiles();
     }
 
@@ -186,7 +204,8 @@ struct Chunk {
         begin_products();
         UNROLLED(strip, STRIPS) multiply<false>(scores, own[strip], s.other(number)[strip], strip);
         commit_products();
-        if (!GRADIENTS && next >= 0) in_one_thread_of(2, [&] { request_other(s, x, at, next); });
+        if (!GRADIENTS && next >= 0) in_one_thread_of(at.warp == 2, [&] { request_other(s, x, at, next); });
+        if (DEFERS) in_one_thread_of(at.warp == STORING, [&] { wait_for_stores(), request_late(s, x, at, number); });
         UNROLLED(strip, STRIPS) {
             round_sums(entering[strip], state.strips[strip]), pin(entering[strip]);
             if (GRADIENTS) store_tile(&s.state()[strip], entering[strip]);
@@ -211,7 +230,7 @@ struct Chunk {
         weigh_values<BACKWARD>(written, values, s.factors);
         state.decay(s.factors);
         UNROLLED(step, 4) UNROLLED(m, 4) UNROLLED(side, 2) o[cell(step, m, side)] *= of_side(of_columns(from_state, step, m), side);
-        if (!GRADIENTS) in_one_thread_of(STORING, wait_for_stores);
+        if (!GRADIENTS) in_one_thread_of(at.warp == STORING, wait_for_stores);
         publish_tiles();
 
         pin(o), pin(values), pin(written), state.pin_sums();
@@ -220,8 +239,8 @@ struct Chunk {
         commit_products();
         state.start_update(written, s.other(number));
         commit_products();
-        if (next >= 0) in_one_thread_of(1, [&] { request_early(s, x, at, next); });
-        if (!GRADIENTS && next >= 0) in_one_thread_of(2, [&] { request_own(s, x, at, next); });
+        if (next >= 0) in_one_thread_of(at.warp == 1, [&] { request_early(s, x, at, next); });
+        if (!GRADIENTS && next >= 0) in_one_thread_of(at.warp == 2, [&] { request_own(s, x, at, next); });
         wait_for_products<1>(), pin(o);
     }
 
@@ -237,12 +256,12 @@ struct Chunk {
     }
 
     __device__ void store_values() {
-        in_one_thread_of(STORING, [&] {
+        in_one_thread_of(at.warp == STORING, [&] {
             if (PASS == OUTPUTS) store_box(x.result, at.tokens(number), &s.readers);
             else if (BACKWARD || GATED) store_box(x.result, at.tokens(number), &s.late);
             if (PASS == QUERIES) store_bytes(x.d_o + at.lane * x.chunks + number, &s.readers, sizeof(s.readers));
         });
-        if (!GRADIENTS && next >= 0) in_one_thread_of(3, [&] { request_late(s, x, at, next); });
+        if (!GRADIENTS && next >= 0) in_one_thread_of(at.warp == 3, [&] { request_late(s, x, at, next); });
     }
 
     // The last strip goes first, since only the first one must wait for the place of the shares.
@@ -279,48 +298,57 @@ struct Chunk {
         float products[4] = {};
         const auto store_strip = [&](int strip) {
             pin(gradient[strip]);
+            if (strip == LAST) s.head_sums.wait_for_room();
             uint4* to = x.per_head + of_lane * (4 * STRIPS * THREADS);
-            store_key_gradient(to, s.shares, products, gradient[strip], own, strip, s.turns[number % 2]);
+            store_key_gradient(to, s, products, gradient[strip], own, strip, s.turns[number % 2]);
         };
         if constexpr (STRIPS > 1) {
             multiply<true>(gradient[0], readers, s.state()[0], false);
             multiply<true>(gradient[0], mixed, s.other(number)[0], true);
             commit_products();
+        }
+        __syncthreads();  // all warps are done with `mixed`
+        if (next >= 0) in_one_thread_of(at.warp == 1, [&] { request_own(s, x, at, next); });
+        if (STRIPS == 1 && next >= 0) in_one_thread_of(at.warp == 2, [&] { request_other(s, x, at, next); });
+        if constexpr (STRIPS > 1) {
             load_tile(own, &s.own[LAST]);
-            wait_for_products<1>();
+            wait_for_products<(TURNING > SIDE ? 0 : 1)>();
             if (TURNING > SIDE) __syncthreads();
             store_strip(LAST);
         }
         load_tile(own, &s.own[0]);
         wait_for_products<0>();
         __syncthreads();
-        if (next >= 0) in_one_thread_of(1, [&] { request_own(s, x, at, next); });
-        if (next >= 0) in_one_thread_of(2, [&] { request_other(s, x, at, next); });
-        if (next >= 0) in_one_thread_of(STORING, [&] { wait_for_stores(), request_late(s, x, at, next); });
+        if (STRIPS > 1 && next >= 0) in_one_thread_of(at.warp == 2, [&] { request_other(s, x, at, next); });
+        if (!DEFERS && next >= 0) in_one_thread_of(at.warp == STORING, [&] { wait_for_stores(), request_late(s, x, at, next); });
         store_strip(0);
         UNROLLED(m, 2) {
             const float product = sum_of_row(products[m] + products[m + 2]);
-            if (lane() % 4 == 0) s.shares[row_of(m)].product = product;
+            if (lane() % 4 == 0) s.shares()[row_of(m)].product = product;
         }
         __syncthreads();
-        store_shares(x, of_lane * CHUNK, s.shares, s.same_token[0]);
+        store_shares(x, of_lane * CHUNK, s.shares(), s.same_token[0]);
     }
 };
 
 // `mamba3_walk_segments` has kept the states up to the last block of a row, which adds the rest. QUERIES finds all.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) mamba3_scan(const __grid_constant__ Operands x) {
-    check_shared_start();
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+#if CLUSTER > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
+mamba3_scan(const __grid_constant__ Operands x) {
     Shared& s = dynamic_shared<Shared>();
     const Place at(x);
     const int first = at.first_segment * SEGMENT_CHUNKS, last = min(at.end_segment * SEGMENT_CHUNKS, x.chunks) - 1;
     const bool starts_scan = PASS != QUERIES && at.part == (BACKWARD ? x.parts - 1 : 0);
     const bool ends_scan = PASS != QUERIES && at.part == (BACKWARD ? 0 : x.parts - 1);
     int chunk = BACKWARD ? last : first;
-    in_one_thread_of(0, [&] {
+    in_one_thread_of(at.warp == 0, [&] {
         s.early_landed.expect_arrivals(1), s.own_landed.expect_arrivals(1);
         s.other_landed.expect_arrivals(1), s.late_landed.expect_arrivals(1);
         publish_barriers();
-        request_early(s, x, at, chunk), request_own(s, x, at, chunk), request_other(s, x, at, chunk), request_late(s, x, at, chunk);
+        request_early(s, x, at, chunk), request_own(s, x, at, chunk), request_other(s, x, at, chunk);
+        if (!DEFERS) request_late(s, x, at, chunk);
     });
     State state = {};
     Pair* first_edge = State::kept(x, BACKWARD, at.lane, BACKWARD ? at.end_segment : at.first_segment);
@@ -329,15 +357,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) mamba3_sc
     if (starts_scan) state.store(first_edge);
     s.parameters.fill(x, at);
     GainGradients d_gains = {};
+    s.head_sums.open();
     __syncthreads();
 
     for (int parity = 0; chunk >= 0; parity ^= 1) {
         const int segment = chunk / SEGMENT_CHUNKS, next = chunk == (BACKWARD ? first : last) ? -1 : chunk + (BACKWARD ? -1 : 1);
         const bool opens_segment = chunk % SEGMENT_CHUNKS == 0, closes_segment = (chunk + 1) % SEGMENT_CHUNKS == 0 || chunk == last;
         if (BACKWARD && closes_segment) state.turn<false>(x, at, segment);
-        Chunk work = {s, x, at, chunk, next, parity};
+        Chunk work = {s, x, at, chunk, next, parity, chunk == (BACKWARD ? last : first)};
         work.advance(state);
         work.finish_values(state, d_gains);
+        work.sum_previous();
         if (GRADIENTS) work.find_key_gradient(d_gains);
         else work.store_values();
         if (!BACKWARD && closes_segment) state.turn<true>(x, at, segment);
@@ -345,7 +375,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) mamba3_sc
             state.store(State::kept(x, BACKWARD, at.lane, segment + !BACKWARD));
         chunk = next;
     }
+    s.head_sums.sum(x, at, BACKWARD ? first : last, (last - first) % 2), s.head_sums.close(x, at);
     if (ends_scan) state.store_carry(x.final + at.lane * STATE_CELLS);
     if (GRADIENTS) d_gains.store(x, s.parameters);
-    in_one_thread_of(STORING, wait_for_stores);
+    in_one_thread_of(at.warp == STORING, wait_for_stores);
 }

@@ -15,7 +15,6 @@ static_assert(sizeof(Shared<true>) <= SHARED_BYTES);
 // What one segment's v·kᵀ add at its end or, going backward, what its do·qᵀ add at its start.
 template <bool BACKWARD>
 __device__ inline void sum_segment(const Operands& x) {
-    check_shared_start();
     auto& s = dynamic_shared<Shared<BACKWARD>>();
     const Place at(x);
     const int first = at.first_segment * SEGMENT_CHUNKS, count = min(SEGMENT_CHUNKS, x.chunks - first);
@@ -28,7 +27,7 @@ __device__ inline void sum_segment(const Operands& x) {
         s.keys_landed.arrive_expecting(sizeof(s.keys));
         request_keys(s.keys, BACKWARD ? x.q : x.k, at, chunk_at(done), s.keys_landed);
     };
-    in_one_thread_of(0, [&] {
+    in_one_thread_of(at.warp == 0, [&] {
         s.early_landed.expect_arrivals(1), s.keys_landed.expect_arrivals(1);
         publish_barriers();
         request_early(0), request_strips(0);
@@ -44,7 +43,7 @@ __device__ inline void sum_segment(const Operands& x) {
         state.decay(s.factors);
         load_turns(turns, s.turns);
         s.keys_landed.wait(done % 2);
-        embed(keys, s.keys, s.parameters, !BACKWARD, turns);
+        embed(keys, s.keys, s.keys, s.parameters, !BACKWARD, turns);
         load_values<BACKWARD>(written, &s.values, s.parameters);
         weigh_values<BACKWARD>(written, written, s.factors);
         publish_tiles();
@@ -52,10 +51,10 @@ __device__ inline void sum_segment(const Operands& x) {
         begin_products();
         state.start_update(written, s.keys);
         commit_products();
-        if (done + 1 < count) in_one_thread_of(0, [&] { request_early(done + 1); });
+        if (done + 1 < count) in_one_thread_of(at.warp == 0, [&] { request_early(done + 1); });
         wait_for_products<0>(), state.pin_sums();
         __syncthreads();
-        if (done + 1 < count) in_one_thread_of(1, [&] { request_strips(done + 1); });
+        if (done + 1 < count) in_one_thread_of(at.warp == 1, [&] { request_strips(done + 1); });
     }
     state.store(State::kept(x, BACKWARD, at.lane, at.first_segment + !BACKWARD));
 }
@@ -103,7 +102,8 @@ mamba3_walk_segments(const __grid_constant__ Operands x, int count, int backward
 }
 
 // Read 16 columns of a few chunks of every head's dq or dk once, and sum them over the heads and over the tokens.
-// `gradient` is [B, T, R, G, N], and `d_bias` [B, stretches, warps of a rank, H, R, N].
+// `gradient` is [B, T, R, G, N], and `d_bias` [B, stretches, warps of a rank, H, R, N]. After scans in
+// clusters, a "head" is a cluster's sum, and `d_bias` is null.
 extern "C" __global__ void __launch_bounds__(THREADS, 4) mamba3_sum_heads(
     const uint4* __restrict__ per_head, Pair* __restrict__ gradient, float* __restrict__ d_bias, int length, int chunks, int heads
 ) {
@@ -114,6 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) mamba3_sum_heads(
 
     const bool upper = lane() & 16, odd = lane() & 8;
     const uint4* from = per_head + (((batch * heads + group * members) * chunks + first) * STEPS + step) * THREADS + threadIdx.x;
+    const bool with_bias = d_bias;
     d_bias += ((stretch * TOKEN_STEPS + warp() % TOKEN_STEPS) * heads + group * members) * RANK * STATE_SIZE;
     d_bias += warp() / TOKEN_STEPS * STATE_SIZE + callers_column(column_of(step, 2 * upper) + odd);
 
@@ -137,6 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) mamba3_sum_heads(
                 columns[m / 2 * 2 + side] += unpack(pairs[m], side);
             }
         }
+        if (!with_bias) continue;
         // Each exchange halves the columns that a thread is left with.
         UNROLLED(side, 2)
             columns[side] = (upper ? columns[2 + side] : columns[side])

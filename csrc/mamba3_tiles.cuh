@@ -97,7 +97,7 @@ __device__ inline void turn_sums(float& a, float& b, float2 by) {
     b = a * sin + b * by.x, a = turned;
 }
 
-__device__ inline unsigned long long descriptor(const Tile<>& tile, int bytes) { return swizzled_descriptor(&tile) + bytes / 16; }
+__device__ inline unsigned long long descriptor(const Tile<>& tile, int bytes) { return swizzled_descriptor(in_own_block(&tile)) + bytes / 16; }
 
 // Start d = a · b if BY_ROWS, and else a · bᵀ; plus d if `add`.
 template <bool BY_ROWS>

@@ -130,6 +130,14 @@ class Kernel:
         with self._in_context():
             _call(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(addresses), 0)
 
+    def pack_clusters(self) -> None:
+        """Let a cluster's blocks share a multiprocessor. Spread out, clusters of 4 leave some idle."""
+        driver = self._driver
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE
+        policy = driver.CUclusterSchedulingPolicy.CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING
+        with self._in_context():
+            _call(driver.cuFuncSetAttribute, self._function, attribute, int(policy))
+
     def tensor_map(self, x: Tensor, box_rows: int, box_planes: int = 1, *, l2_bytes: int = 256) -> Any:
         """An argument for Hopper's copy engine to move boxes of a bf16 tensor of two to five axes.
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from hydralm.kernels.backend import Choice
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
-from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3Weights, mamba3, select_backend
+from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3Weights, hopper, mamba3, select_backend
+from hydralm.kernels.mamba3.projection import Layout
 
 EFFICIENCY = {"cuda": Efficiency(0.14, 0.14), "triton": Efficiency(0.08, 0.08)}
 
@@ -64,8 +65,25 @@ def _backward_cost(flops: int, tensors: list[Tensor], states: Tensor, *arguments
     return Work(EFFICIENCY[backend], flops, per_head + v.nbytes * rank + states.nbytes)
 
 
+def _layer_cost(flops: int, *arguments: Any) -> Work:
+    return Work(EFFICIENCY["cuda"], flops, launches=5)
+
+
+def _layer_backward_cost(
+    flops: int, inputs: list[Tensor], starts: Tensor, kept: list[Tensor], d_y: Tensor, *fields: Any
+) -> Work:
+    """As above, and the gradients of q and k."""
+    layout, (states, keys, *_) = Layout(*fields), kept
+    members = layout.heads // layout.groups
+    cluster = hopper.cluster_for(members, layout.rank, layout.state_size, 2 * layout.angles, layout.normalize)
+    scratch = keys.nbytes // 2 * (members // cluster + 2) + d_y.nbytes * layout.rank + states.nbytes
+    return Work(EFFICIENCY["cuda"], flops, scratch, launches=12)
+
+
 _COSTS: dict[str, Any] = {
     "hydralm::mamba3_forward": _forward_cost,
     "hydralm::mamba3_backward": _backward_cost,
+    "hydralm::mamba3_layer": _layer_cost,
+    "hydralm::mamba3_layer_backward": _layer_backward_cost,
 }
 MAMBA3 = Op("mamba3", ("cuda", "triton"), _select, _cases, _COSTS)

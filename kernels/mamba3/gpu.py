@@ -43,8 +43,8 @@ def scan(
         x.z,
         torch.stack([rate.mT.float() for rate in (x.adt, x.dt, x.trap)], 2),
         x.angles,
-        canonical(torch.stack([weights.q_bias, weights.k_bias]).float()),
-        F.pad(_gains(weights, head_dim), (0, spare_rows)),
+        canonical(stack_biases(weights)),
+        F.pad(stack_gains(weights, head_dim), (0, spare_rows)),
         starts,
         None if carry is None else F.pad(canonical(carry.float()), (0, 0, 0, spare_rows)),
         "adjacent" if reorder else pairing,
@@ -65,7 +65,11 @@ def step(
     return y, Mamba3State(phase, h, k, x.v[:, 0])
 
 
-def _gains(weights: Mamba3Weights, head_dim: int) -> Tensor:
+def stack_biases(weights: Mamba3Weights) -> Tensor:
+    return torch.stack([weights.q_bias, weights.k_bias]).float()
+
+
+def stack_gains(weights: Mamba3Weights, head_dim: int) -> Tensor:
     ones = weights.q_bias.new_ones(*weights.q_bias.shape[:2], head_dim, dtype=torch.float32)
     skip = ones * (0 if weights.skip is None else weights.skip[:, None, None])
     v_up, z_up, down = (ones if gain is None else gain for gain in (weights.v_up, weights.z_up, weights.down))
@@ -91,7 +95,7 @@ def _plan(q: Tensor, v: Tensor, angles: Tensor, normalize: bool) -> tuple[Plan, 
     return plan, tuning
 
 
-def _scans(operands: list[Any], pairing: str, normalize: bool, backend: str) -> Any:
+def scans_of(operands: list[Any], pairing: str, normalize: bool, backend: str) -> Any:
     q, _, v, _, _, angles, *_ = operands  # only z may be None
     plan, tuning = _plan(q, v, angles, normalize)
     if backend == "cuda":
@@ -118,7 +122,7 @@ def _forward(
     normalize: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _scans([q, k, v, z, rates, angles, biases, gains, starts], pairing, normalize, backend).forward(
+    return scans_of([q, k, v, z, rates, angles, biases, gains, starts], pairing, normalize, backend).forward(
         carry
     )
 
@@ -134,7 +138,7 @@ def _backward(
     normalize: bool,
     backend: str,
 ) -> list[Tensor]:
-    return _scans(operands, pairing, normalize, backend).backward(states, d_y, d_final)
+    return scans_of(operands, pairing, normalize, backend).backward(states, d_y, d_final)
 
 
 @torch.library.custom_op("hydralm::mamba3_step", mutates_args=())
@@ -157,12 +161,16 @@ def _empty_step(x: list[Any], weights: list[Any], pairing: str, state: list[Tens
 _step.register_fake(_empty_step)
 
 
-@_forward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, z: Tensor | None, rates: Tensor, angles: Tensor, *rest: Any) -> Any:
-    plan, _ = _plan(q, v, angles, normalize=rest[-2])
+def empty_results(
+    q: Tensor, k: Tensor, v: Tensor, z: Tensor | None, rates: Tensor, angles: Tensor, *rest: Any
+) -> Any:
+    plan, _ = _plan(q, v, angles, normalize=False)
     batch, length, heads = v.shape[:3]
     final = rates.new_empty(batch, heads, plan.width, 2 * plan.half)
     return v.new_empty(v.shape), final, v.new_empty(batch, heads, plan.segments(length) + 1, *final.shape[2:])
+
+
+_forward.register_fake(empty_results)
 
 
 @_backward.register_fake
@@ -201,7 +209,7 @@ def _differentiate(
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def _scan_flops(q_shape: torch.Size, v_shape: torch.Size) -> int:
+def scan_flops(q_shape: tuple[int, ...], v_shape: tuple[int, ...]) -> int:
     """The four products of one chunked scan, as the reference does them."""
     (batch, length, rank, _, state_size), (heads, head_dim) = q_shape, v_shape[2:]
     return (
@@ -211,9 +219,9 @@ def _scan_flops(q_shape: torch.Size, v_shape: torch.Size) -> int:
 
 @register_flop_formula(torch.ops.hydralm.mamba3_forward)
 def _(q_shape: torch.Size, k_shape: torch.Size, v_shape: torch.Size, *rest: Any, **named: Any) -> int:
-    return _scan_flops(q_shape, v_shape)
+    return scan_flops(q_shape, v_shape)
 
 
 @register_flop_formula(torch.ops.hydralm.mamba3_backward)
 def _(operand_shapes: list[torch.Size], *rest: Any, **named: Any) -> int:
-    return 2 * _scan_flops(operand_shapes[0], operand_shapes[2])
+    return 2 * scan_flops(operand_shapes[0], operand_shapes[2])

@@ -6,6 +6,7 @@ fill the GPU: the states between parts take a pass of their own.
 
 import ctypes
 import functools
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels import nvrtc
+from hydralm.kernels.column_sums import column_sums
 from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.mamba3.plan import RANKS, Plan
 from hydralm.kernels.nvrtc import Kernel
@@ -23,6 +25,7 @@ SIDE, THREADS, WARPS = 64, 128, 4
 OUTPUTS, QUERIES, KEYS = range(3)
 FACTORS = 6  # numbers for each token
 SUMMED_CHUNKS = 4
+LARGEST_CLUSTER = 4  # which still fills every multiprocessor
 SUMMING_BLOCKS = 4  # on a multiprocessor
 # Summing a segment takes about this share of the time of scanning it.
 SUMMING_COST = 0.2
@@ -46,6 +49,12 @@ def shared_bytes(blocks: int) -> int:
     return (228 // blocks - 1) * 1024
 
 
+def cluster_for(members: int, rank: int, state_size: int, turning: int, normalize: bool) -> int:
+    """How many of a group's heads sum their dq and dk on the chip. Only these tiles leave room for it."""
+    has_room = (rank, state_size, turning) == (4, 2 * SIDE, SIDE) and not normalize
+    return math.gcd(members, LARGEST_CLUSTER) if has_room else 1
+
+
 class Variant(NamedTuple):
     """All that the kernels know when they are compiled."""
 
@@ -57,6 +66,7 @@ class Variant(NamedTuple):
     gated: bool
     normalize: bool
     wide_angles: bool
+    cluster: int = 1  # how many heads sum their dq and dk on the chip
 
     @property
     def blocks(self) -> int:
@@ -73,7 +83,11 @@ class Variant(NamedTuple):
         scan |= {"RESIDENT_BLOCKS": self.blocks, "SHARED_BYTES": shared_bytes(self.blocks)}
         sums = tiles | {"SUMMED_CHUNKS": SUMMED_CHUNKS, "SHARED_BYTES": shared_bytes(SUMMING_BLOCKS)}
         return [
-            *(("mamba3_scan.cu", scan | {"PASS": number}) for number in (OUTPUTS, QUERIES, KEYS)),
+            ("mamba3_scan.cu", scan | {"PASS": OUTPUTS, "CLUSTER": 1}),
+            *(
+                ("mamba3_scan.cu", scan | {"PASS": number, "CLUSTER": self.cluster})
+                for number in (QUERIES, KEYS)
+            ),
             ("mamba3_sums.cu", sums),
             ("mamba3_tables.cu", tiles | {"WIDE_ANGLES": self.wide_angles}),
         ]
@@ -96,8 +110,11 @@ def _load(variant: Variant, device: torch.device) -> _Kernels:
             for source, macros in variant.sources()
         ]
     *scans, sums, tables = (build.result() for build in builds)
+    by_pass = [Kernel(scan, "mamba3_scan", device) for scan in scans]
+    for kernel in by_pass[QUERIES:] if variant.cluster > 1 else ():
+        kernel.pack_clusters()
     return _Kernels(
-        [Kernel(scan, "mamba3_scan", device) for scan in scans],
+        by_pass,
         [Kernel(sums, f"mamba3_sum_{name}", device) for name in ("values", "output_gradients")],
         Kernel(sums, "mamba3_walk_segments", device),
         Kernel(sums, "mamba3_sum_heads", device),
@@ -117,7 +134,7 @@ class _Operands(ctypes.Structure):
         *_fields(ctypes.c_ubyte * 128, "q k turns v z d_y result"),
         *_fields(ctypes.c_void_p, "rates biases gains angles starts turns_table factors segment_turns"),
         *_fields(ctypes.c_void_p, "segment_decays states d_states initial final d_o per_head d_phases"),
-        *_fields(ctypes.c_void_p, "q_products k_products same_token d_gains d_rates d_angles"),
+        *_fields(ctypes.c_void_p, "q_products k_products same_token d_gains d_rates d_bias d_angles"),
         ("angle_strides", ctypes.c_int64 * 3),
         *_fields(ctypes.c_int32, "length heads groups chunks segments first_segment span parts"),
         ("padding", ctypes.c_ubyte * 64),  # the kernels' struct ends on a multiple of 64 bytes
@@ -153,8 +170,15 @@ class Scans:
         wide = angles.dtype == torch.float32
         tiles = plan.rank, 2 * plan.half, plan.turning, pairing == "half", plan.segment
         variant = Variant(*tiles, self.gated, plan.normalize, wide)
+        self.cluster = cluster_for(plan.heads // plan.groups, *tiles[:3], plan.normalize)
+        variant = variant._replace(cluster=self.cluster)
         self.kernels, self.shared_bytes = _load(variant, v.device), shared_bytes(variant.blocks)
-        self.span = span_for(self.lanes, self.segments, variant.blocks * gpu_of(v.device).multiprocessors)
+        multiprocessors = gpu_of(v.device).multiprocessors
+        # Once every multiprocessor has a whole row, a third block gains less than the cuts cost.
+        blocks = (
+            min(variant.blocks, 2) if multiprocessors < self.lanes <= 2 * multiprocessors else variant.blocks
+        )
+        self.span = span_for(self.lanes, self.segments, blocks * multiprocessors)
         self.parts = -(-self.segments // self.span)
 
         self.operands = _Operands(
@@ -192,13 +216,26 @@ class Scans:
         self._scan(OUTPUTS, y)
         return y, final, states
 
-    def backward(self, states: Tensor, d_y: Tensor, d_final: Tensor | None) -> list[Tensor]:
-        """The gradients of q, k, v, z, rates, each head's angles, biases, gains and the carry."""
+    def backward(
+        self,
+        states: Tensor,
+        d_y: Tensor,
+        d_final: Tensor | None,
+        d_z: Tensor | None = None,
+        d_v: Tensor | None = None,
+    ) -> list[Tensor]:
+        """The gradients of q, k, v, z, rates, each head's angles, biases, gains and the carry.
+
+        `d_z` and `d_v` say where to put those two, and must suit the copy engine.
+        """
         plan, v, tokens = self.plan, self.like_v, self.chunks * self.plan.chunk
-        stretches = self.batch * -(-self.chunks // SUMMED_CHUNKS)
-        d_v, d_z = v.new_empty(v.shape), v.new_empty(v.shape if self.gated else 0)
+        stretches = self.batch * (self.parts if self.cluster > 1 else -(-self.chunks // SUMMED_CHUNKS))
+        if d_z is None or d_v is None:
+            d_v, d_z = v.new_empty(v.shape), v.new_empty(v.shape if self.gated else 0)
         d_gains = v.new_empty(self.batch * self.parts, plan.heads, 4, plan.rank, SIDE, dtype=torch.float32)
-        d_biases = d_gains.new_empty(2, stretches, WARPS // plan.rank, plan.heads, plan.rank, 2 * plan.half)
+        bias_shares = d_gains.new_empty(
+            2, stretches * WARPS // plan.rank, plan.heads, plan.rank, 2 * plan.half
+        )
         d_rates = self._floats(3, self.length)
         d_angles = v.new_empty(*v.shape[:3], plan.turning // 2, dtype=self.angle_dtype)
         self._map_tokens(d_y=d_y)
@@ -206,7 +243,7 @@ class Scans:
             states=states,
             d_states=torch.empty_like(states),
             d_o=self._per_head(self.chunks, SIDE, SIDE),
-            per_head=self._per_head(self.chunks, *self.state),
+            per_head=v.new_empty(self.lanes // self.cluster, self.chunks, *self.state),
             d_phases=self._floats(tokens, plan.turning // 2),
             **{name: self._floats(tokens) for name in ("q_products", "k_products", "same_token")},
             d_gains=d_gains,
@@ -214,15 +251,21 @@ class Scans:
             d_angles=d_angles,
         )
 
+        self._point(d_bias=bias_shares[0])
         self._scan(QUERIES, d_z if self.gated else None)
-        d_q = self._sum_heads(d_biases[0])
+        d_q = self._sum_heads(bias_shares[0])
         d_carry = self._enter_parts(d_final, backward=True)
+        self._point(d_bias=bias_shares[1])
         self._scan(KEYS, d_v)
-        d_k = self._sum_heads(d_biases[1])
+        d_k = self._sum_heads(bias_shares[1])
         self._launch(self.kernels.rate_gradients, threads=plan.segment)
-        d_biases = d_biases.sum((1, 2))
+        d_biases, gain_sums = (
+            d_gains.new_empty(2, *bias_shares.shape[2:]),
+            d_gains.new_empty(d_gains.shape[1:]),
+        )
+        column_sums(*bias_shares, d_gains, into=[*d_biases, gain_sums])
         d_angles = d_angles[..., : plan.angles].to(self.like_angles.dtype).contiguous()
-        return [d_q, d_k, d_v, d_z, d_rates, d_angles, d_biases, d_gains.sum(0), d_carry]
+        return [d_q, d_k, d_v, d_z, d_rates, d_angles, d_biases, gain_sums, d_carry]
 
     def _enter_parts(self, initial: Tensor | None, *, backward: bool) -> Tensor:
         """Find the state with which each part starts. Returns where the scan will leave the final one."""
@@ -243,8 +286,9 @@ class Scans:
 
     def _sum_heads(self, d_bias: Tensor) -> Tensor:
         gradient = self.like_q.new_empty(self.like_q.shape)
-        grid = len(d_bias) * self.state[1] // 16, self.plan.groups
-        sizes = self.length, self.chunks, self.plan.heads
+        grid = self.batch * -(-self.chunks // SUMMED_CHUNKS) * self.state[1] // 16, self.plan.groups
+        sizes = self.length, self.chunks, self.plan.heads // self.cluster
+        d_bias = d_bias if self.cluster == 1 else None
         self.kernels.sum_heads.launch(grid, THREADS, self.held["per_head"], gradient, d_bias, *sizes)
         return gradient
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hydralm.common.settings import require, require_choice, require_positive
-from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3
+from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3, select_backend
+from hydralm.kernels.mamba3.projection import Layout, mamba3_of_projection
 from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
@@ -116,6 +117,15 @@ class Mamba3(Mixer):
     @own_precision()
     def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: Mamba3State | None = None) -> Tensor:
         check_sequences(self, x, doc_ids)
+        sizes = {"rank": self.rank, "state_size": self.state_size, "head_dim": self.head_dim}
+        if (
+            state is None
+            and x.numel()
+            and select_backend(self.backend, x.device, x.dtype, **sizes).backend == "cuda"
+        ):
+            own = self.B_norm.weight, self.C_norm.weight, self.dt_bias
+            y = mamba3_of_projection(self.in_proj.padded(x), *own, self._weights(), doc_ids, self._layout())
+            return self.out_proj(y.flatten(2))
         clear_at_boundary(state, doc_ids)
         y, final = mamba3(
             self._inputs(x),
@@ -154,6 +164,10 @@ class Mamba3(Mixer):
     def op_shape(self) -> dict[str, Any]:
         names = ("heads", "head_dim", "state_size", "rank", "groups", "angles", "pairing")
         return {name: getattr(self, name) for name in names} | {"output_norm": self.norm is not None}
+
+    def _layout(self) -> Layout:
+        sizes = self.heads, self.head_dim, self.rank, self.groups, self.state_size, self.angles
+        return Layout(*sizes, self.pairing, self.norm is not None, self.min_decay_rate, self.B_norm.eps)
 
     def _inputs(self, x: Tensor) -> Mamba3Inputs:
         z, v, b, c, dt, a, trap, angles = self.in_proj.split(x, self.sections)

@@ -52,7 +52,7 @@ def _authors(tensors: Tensors) -> Tensor:
 def op(rank: int, rows: int = 4, seq_len: int = 4096, packed: bool = False) -> Workload:
     batch = micro_batch(rows, seq_len, packed)
     has_peer = not packed and importlib.util.find_spec("mamba_ssm") is not None
-    return workload(_example(batch, rank), batch, "triton", peer=_authors if has_peer else None)
+    return workload(_example(batch, rank), batch, peer=_authors if has_peer else None)
 
 
 def step(rows: int = 16) -> Workload:
@@ -85,6 +85,6 @@ CASES = {
     "mamba3_siso": partial(op, 1),
     "mamba3_siso_packed": partial(op, 1, packed=True),
     "mamba3_siso_long": partial(op, 1, 1, 16384),
-    "mamba3_layer": partial(layer_workload, LAYER, "triton"),
+    "mamba3_layer": partial(layer_workload, LAYER, "auto"),
     "mamba3_step": step,
 }

@@ -47,7 +47,7 @@ def test_rows_are_cut_only_to_fill_the_gpu():
 
 
 def test_the_scans_of_the_base_model_keep_their_sums_in_registers():
-    variant = hopper.Variant(4, 128, 64, True, 256, gated=True, normalize=False, wide_angles=False)
+    variant = hopper.Variant(4, 128, 64, True, 256, gated=True, normalize=False, wide_angles=False, cluster=4)
     for source, macros in variant.sources():
         usage = nvrtc.build(source, hopper.ARCHITECTURE, **macros).usage
         assert "mamba3_scan" not in usage or usage["mamba3_scan"].spilled_bytes == 0, macros
@@ -69,6 +69,9 @@ def test_every_size_of_tile(rank, state_size, turning):
     [
         {},
         {"length": 50},
+        {"heads": 3},
+        {"heads": 8, "stateful": True},
+        {"heads": 4, "groups": 2, "pairing": "adjacent"},
         {"length": 1, "stateful": True},
         {"pairing": "adjacent", "gate": False, "angles": 27},
         {"rank": 1, "angles": 5, "norm": True, "stateful": True},

@@ -1,10 +1,18 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from hydralm.common.settings import SettingError
+from hydralm.kernels.backend import Choice
+from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3Weights, gpu, reference
+from hydralm.model.mixers import mamba3
 from hydralm.model.mixers.mamba3 import Mamba3, Mamba3Config
+from tests.kernels.m2rnn_emulator import emulated_without_gpu
+from tests.kernels.mamba3_cases import assert_results_close, needs_hopper
 from tests.support.interpreter import quick_interpreter  # noqa: F401
-from tests.support.numerics import DEVICE, assert_close
+from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 from tests.support.vectors import doc_ids_of
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
@@ -67,3 +75,75 @@ def test_reset_parameters_fills_a_layer_built_on_meta():
 def test_bad_settings_are_named(key, value):
     with pytest.raises(SettingError, match=f"model.mamba.{key}={value}"):
         Mamba3Config(**{key: value}).check(64)
+
+
+def layer_results(layer, x, doc_ids, d_y):
+    x = x.detach().requires_grad_()
+    leaves = {"d_x": x} | {f"d_{name}": weight for name, weight in layer.named_parameters()}
+    with poisoned_memory():
+        y = layer(x, doc_ids)
+        gradients = torch.autograd.grad(y, list(leaves.values()), d_y.to(y.dtype))
+    return {"y": y} | dict(zip(leaves, gradients, strict=True))
+
+
+def assert_fused_layer_is_accurate(width, config, dtype, length, tolerances):
+    layer = Mamba3(width, config, backend="torch").to(DEVICE)
+    with torch.no_grad():
+        for weight in layer.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.2 if weight.dim() != 2 else 0.5 * width**-0.5)
+            weight.copy_(weight.to(dtype))
+    x, d_y = torch.randn(2, 2, length, width, device=DEVICE).to(dtype)
+    doc_ids = (torch.rand(2, length, device=DEVICE) < 3 / length).cumsum(1).int()
+    expected = layer_results(copy.deepcopy(layer).double(), x.double(), doc_ids, d_y)
+    layer.backend = "cuda"
+    assert_results_close(layer_results(layer, x, doc_ids, d_y), expected, *tolerances)
+
+
+class ReferenceScans:
+    """Stands in for the Hopper kernels, so that the kernels around them run anywhere."""
+
+    def __init__(self, operands, pairing, normalize, backend):
+        self.operands, self.pairing = operands, pairing
+
+    def scan(self, q, k, v, z, rates, angles, biases, gains):
+        inputs = Mamba3Inputs(q, k, v, *rates.permute(2, 0, 3, 1), angles, z)
+        weights = Mamba3Weights(*biases, gains[:, 0, 0, 0], *gains.unbind(1)[1:])
+        return reference.scan(inputs, weights, self.pairing, self.operands[-1], None)[0]
+
+    def forward(self, carry):
+        return self.scan(*self.operands[:-1]), None, torch.empty(0)
+
+    def backward(self, states, d_y, d_final, d_z, d_v):
+        q, k, v, z, rates, angles, biases, gains, _ = self.operands
+        operands = q, k, v, z, rates, angles.expand(-1, -1, v.shape[2], -1), biases, gains
+        # In another thread, since autograd is off inside a custom op.
+        gradients = (
+            ThreadPoolExecutor(1).submit(lambda: torch.func.vjp(self.scan, *operands)[1](d_y)).result()
+        )
+        d_v.copy_(gradients[2])
+        d_z.copy_(gradients[3])
+        return [*gradients, None]
+
+
+@pytest.mark.parametrize(("rank", "groups"), [(1, 1), (2, 3)])
+def test_the_kernels_around_the_scans_match_the_layer(rank, groups, monkeypatch):
+    monkeypatch.setattr(gpu, "scans_of", ReferenceScans)
+    monkeypatch.setattr(mamba3, "select_backend", lambda backend, *_, **__: Choice(backend, "asked for"))
+    config = Mamba3Config(rank=rank, groups=groups, state_size=16, head_dim=16, min_decay_rate=0.7)
+    with emulated_without_gpu():
+        assert_fused_layer_is_accurate(24, config, torch.float32, 21, (1e-5, 1e-4))
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"rank": 1, "state_size": 64, "expand": 1},
+        {"rank": 2, "groups": 3, "rope_fraction": 1.0, "output_norm": True, "min_decay_rate": 0.7},
+    ],
+    ids=str,
+)
+def test_the_fused_layer_in_bf16(options):
+    assert_fused_layer_is_accurate(384, Mamba3Config(**options), torch.bfloat16, 1100, (1e-2, 2e-2))
