@@ -77,6 +77,8 @@ def measure(folder: Path, config: RunConfig, saves: int) -> None:
     print(f"{size / 1e9:.2f} GB in {len(state):,} tensors. Each save but the first also prunes a checkpoint.")
 
     with closing(CheckpointWriter(folder, 1, world)) as writer:
+        writer.reserve(state)
+        print(f"reserving host memory, which a run does during its first steps: {seconds(writer.wait):.2f} s")
         for step in range(1, saves + 1):
             written = seconds(partial(write_plainly, plain, size))
             if step == saves:

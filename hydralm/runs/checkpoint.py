@@ -27,6 +27,7 @@ from hydralm.common.console import console
 from hydralm.common.errors import UserError
 from hydralm.common.files import checksum, require_known_format, sync, to_json, write_atomically
 from hydralm.common.locks import Lock, file_lock
+from hydralm.common.torch_internals import foreach_zero_
 from hydralm.parallel.tensors import local
 from hydralm.parallel.world import World, host_group
 from hydralm.runs.shards import THREADS, ShardWriter
@@ -201,11 +202,16 @@ class CheckpointWriter:
         for leftover in folder.glob(".step-*") if world.leads else ():
             shutil.rmtree(leftover)
 
+    def reserve(self, tensors: Mapping[str, Tensor]) -> None:
+        """Get the host memory ready in the background. Its first use takes many times as long as a copy."""
+        self._staged = {name: torch.empty_like(tensor, device="cpu") for name, tensor in tensors.items()}
+        self._writing = self._thread.submit(foreach_zero_, list(map(local, self._staged.values())))
+
     def save(self, step: int, tensors: Mapping[str, Tensor], permanent: bool = False) -> None:
+        if not self._staged:
+            self.reserve(tensors)
         self.wait()
         for name, tensor in tensors.items():
-            if name not in self._staged:
-                self._staged[name] = torch.empty_like(tensor, device="cpu")
             local(self._staged[name]).copy_(local(tensor))
         self._writing = self._thread.submit(self._write, step, permanent)
 

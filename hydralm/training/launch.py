@@ -209,6 +209,7 @@ def _train(
         closing(CheckpointWriter(folder.checkpoints, config.checkpoint.keep, world)) as writer,
     ):
         log.listeners.append(tracker.log)
+        writer.reserve(trainer.state())
         run_steps(setup, trainer, log, writer, stop, watchdog)
         with watchdog.during("together"):
             writer.wait()

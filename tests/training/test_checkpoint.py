@@ -111,6 +111,17 @@ def test_a_save_hashes_each_byte_once_and_reads_none_even_of_an_earlier_launch(t
         assert [each.step for each in list_checkpoints(folder)] == [4, 3]
 
 
+def test_a_save_holds_the_values_of_its_own_moment_in_the_memory_that_was_reserved(tmp_path):
+    values = torch.ones(1000)
+    with closing(CheckpointWriter(tmp_path, 2, ALONE)) as writer:
+        writer.reserve({"values": values})
+        with mock.patch("torch.empty_like", side_effect=AssertionError):
+            for step in (1, 2):
+                writer.save(step, {"values": values})
+                values += 1
+    assert [each.read("")["values"].unique().item() for each in list_checkpoints(tmp_path)] == [2, 1]
+
+
 def test_checkpoints_without_a_stamp_or_their_times_are_verified_once_and_then_pruned(tmp_path):
     save(tmp_path / "first", 1, 2, 3, keep=3)
     folder = shutil.copytree(tmp_path / "first", tmp_path / "copy")
