@@ -152,6 +152,6 @@ def _launch(
     views = [field for x in (*inputs[:4], doc_ids.unsqueeze(-1)) for field in _view(x, inputs)]
     problem = struct(*views, inputs.weight, checkpoints, length)
     macros = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "FP32": inputs.v.dtype == torch.float32}
-    macros["SHARED_TAPE"] = _shares_tape(inputs)
+    macros["SHARED_TAPE"] = checkpoints is not None and _shares_tape(inputs)
     kernel = nvrtc.load(SOURCE, name, inputs.v.device, CLIP_TOTAL=clip_total, **macros)
     kernel.launch((batch, heads), 32 * key_dim // TILE, problem, *arguments)

@@ -84,10 +84,8 @@ class Variant(NamedTuple):
         sums = tiles | {"SUMMED_CHUNKS": SUMMED_CHUNKS, "SHARED_BYTES": shared_bytes(SUMMING_BLOCKS)}
         return [
             ("mamba3_scan.cu", scan | {"PASS": OUTPUTS, "CLUSTER": 1}),
-            *(
-                ("mamba3_scan.cu", scan | {"PASS": number, "CLUSTER": self.cluster})
-                for number in (QUERIES, KEYS)
-            ),
+            ("mamba3_scan.cu", scan | {"PASS": QUERIES, "CLUSTER": self.cluster}),
+            ("mamba3_scan.cu", scan | {"PASS": KEYS, "CLUSTER": self.cluster}),
             ("mamba3_sums.cu", sums),
             ("mamba3_tables.cu", tiles | {"WIDE_ANGLES": self.wide_angles}),
         ]
@@ -169,15 +167,12 @@ class Scans:
         self.angle_dtype = angles.dtype
         wide = angles.dtype == torch.float32
         tiles = plan.rank, 2 * plan.half, plan.turning, pairing == "half", plan.segment
-        variant = Variant(*tiles, self.gated, plan.normalize, wide)
         self.cluster = cluster_for(plan.heads // plan.groups, *tiles[:3], plan.normalize)
-        variant = variant._replace(cluster=self.cluster)
+        variant = Variant(*tiles, self.gated, plan.normalize, wide, self.cluster)
         self.kernels, self.shared_bytes = _load(variant, v.device), shared_bytes(variant.blocks)
-        multiprocessors = gpu_of(v.device).multiprocessors
-        # Once every multiprocessor has a whole row, a third block gains less than the cuts cost.
-        blocks = (
-            min(variant.blocks, 2) if multiprocessors < self.lanes <= 2 * multiprocessors else variant.blocks
-        )
+        blocks, multiprocessors = variant.blocks, gpu_of(v.device).multiprocessors
+        if multiprocessors < self.lanes <= 2 * multiprocessors:
+            blocks = min(blocks, 2)  # with a whole row on each, a third block gains less than the cuts cost
         self.span = span_for(self.lanes, self.segments, blocks * multiprocessors)
         self.parts = -(-self.segments // self.span)
 
@@ -217,13 +212,9 @@ class Scans:
         return y, final, states
 
     def backward(
-        self,
-        states: Tensor,
-        d_y: Tensor,
-        d_final: Tensor | None,
-        d_z: Tensor | None = None,
-        d_v: Tensor | None = None,
-    ) -> list[Tensor]:
+        self, states: Tensor, d_y: Tensor, d_final: Tensor | None,
+        d_z: Tensor | None = None, d_v: Tensor | None = None,
+    ) -> list[Tensor]:  # fmt: skip
         """The gradients of q, k, v, z, rates, each head's angles, biases, gains and the carry.
 
         `d_z` and `d_v` say where to put those two, and must suit the copy engine.
@@ -233,9 +224,8 @@ class Scans:
         if d_z is None or d_v is None:
             d_v, d_z = v.new_empty(v.shape), v.new_empty(v.shape if self.gated else 0)
         d_gains = v.new_empty(self.batch * self.parts, plan.heads, 4, plan.rank, SIDE, dtype=torch.float32)
-        bias_shares = d_gains.new_empty(
-            2, stretches * WARPS // plan.rank, plan.heads, plan.rank, 2 * plan.half
-        )
+        d_biases = d_gains.new_empty(2, plan.heads, plan.rank, 2 * plan.half)
+        bias_shares = d_gains.new_empty(2, stretches * WARPS // plan.rank, *d_biases.shape[1:])
         d_rates = self._floats(3, self.length)
         d_angles = v.new_empty(*v.shape[:3], plan.turning // 2, dtype=self.angle_dtype)
         self._map_tokens(d_y=d_y)
@@ -259,10 +249,7 @@ class Scans:
         self._scan(KEYS, d_v)
         d_k = self._sum_heads(bias_shares[1])
         self._launch(self.kernels.rate_gradients, threads=plan.segment)
-        d_biases, gain_sums = (
-            d_gains.new_empty(2, *bias_shares.shape[2:]),
-            d_gains.new_empty(d_gains.shape[1:]),
-        )
+        gain_sums = torch.empty_like(d_gains[0])
         column_sums(*bias_shares, d_gains, into=[*d_biases, gain_sums])
         d_angles = d_angles[..., : plan.angles].to(self.like_angles.dtype).contiguous()
         return [d_q, d_k, d_v, d_z, d_rates, d_angles, d_biases, gain_sums, d_carry]
@@ -288,8 +275,8 @@ class Scans:
         gradient = self.like_q.new_empty(self.like_q.shape)
         grid = self.batch * -(-self.chunks // SUMMED_CHUNKS) * self.state[1] // 16, self.plan.groups
         sizes = self.length, self.chunks, self.plan.heads // self.cluster
-        d_bias = d_bias if self.cluster == 1 else None
-        self.kernels.sum_heads.launch(grid, THREADS, self.held["per_head"], gradient, d_bias, *sizes)
+        unsummed = d_bias if self.cluster == 1 else None  # a cluster has filled it already
+        self.kernels.sum_heads.launch(grid, THREADS, self.held["per_head"], gradient, unsummed, *sizes)
         return gradient
 
     def _launch(

@@ -44,6 +44,8 @@ def mamba3_of_projection(
     doc_ids: Tensor | None, layout: Layout,
 ) -> Tensor:  # fmt: skip
     """y [B, T, H, P], from [B, T, a multiple of 8 columns]."""
+    if doc_ids is not None and doc_ids.device != projected.device:
+        raise ValueError(f"mamba3: doc_ids is on {doc_ids.device} but the input is on {projected.device}")
     own = [weight.float() for weight in (k_norm, q_norm, dt_bias)]
     stacked = gpu.stack_biases(weights), gpu.stack_gains(weights, layout.head_dim)
     return _forward([projected, *own, *stacked], document_starts(doc_ids, projected), *layout)[0]

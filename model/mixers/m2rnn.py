@@ -153,12 +153,8 @@ class M2RNN(Mixer):
         clear_at_boundary(state, doc_ids)
         config = self.config
         backend = select_backend(self.backend, x.device, x.dtype, config.key_dim, config.value_dim).backend
-        if (
-            backend == "cuda"
-            and state is None
-            and x.numel()
-            and config.key_dim % TILE == config.value_dim % TILE == 0
-        ):
+        whole_tiles = config.key_dim % TILE == config.value_dim % TILE == 0
+        if backend == "cuda" and state is None and whole_tiles and x.numel():
             return self.output_projection(self._fused(x, doc_ids))
         qkv, decay, gate = self.input_projection.split(x, self.projection_widths)
         qkv = self.conv1d(qkv, doc_ids, None if state is None else state.conv, backend)

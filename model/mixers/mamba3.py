@@ -118,11 +118,8 @@ class Mamba3(Mixer):
     def forward(self, x: Tensor, doc_ids: Tensor | None = None, state: Mamba3State | None = None) -> Tensor:
         check_sequences(self, x, doc_ids)
         sizes = {"rank": self.rank, "state_size": self.state_size, "head_dim": self.head_dim}
-        if (
-            state is None
-            and x.numel()
-            and select_backend(self.backend, x.device, x.dtype, **sizes).backend == "cuda"
-        ):
+        backend = select_backend(self.backend, x.device, x.dtype, **sizes).backend
+        if backend == "cuda" and state is None and x.numel():
             own = self.B_norm.weight, self.C_norm.weight, self.dt_bias
             y = mamba3_of_projection(self.in_proj.padded(x), *own, self._weights(), doc_ids, self._layout())
             return self.out_proj(y.flatten(2))

@@ -147,3 +147,10 @@ def test_the_kernels_around_the_scans_match_the_layer(rank, groups, monkeypatch)
 )
 def test_the_fused_layer_in_bf16(options):
     assert_fused_layer_is_accurate(384, Mamba3Config(**options), torch.bfloat16, 1100, (1e-2, 2e-2))
+
+
+def test_the_fused_layer_refuses_documents_on_another_device():
+    layer = Mamba3(64, Mamba3Config(), backend="cuda").to("meta")
+    x = torch.empty(1, 8, 64, device="meta", dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="doc_ids is on cpu"):
+        layer(x, torch.zeros(1, 8, dtype=torch.int32))
