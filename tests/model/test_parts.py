@@ -17,8 +17,9 @@ from tests.support.numerics import DEVICE, assert_close
 def trained(*overrides):
     """With values in the tables that start at zero."""
     model = tiny_model(*overrides)
-    if model.embedding.ngrams is not None:
-        torch.nn.init.normal_(model.embedding.ngrams.weight)
+    for part in (model.embedding.ngrams, model.embedding.matches):
+        if part is not None:
+            torch.nn.init.normal_(part.weight)
     return model
 
 
@@ -35,6 +36,7 @@ def trained(*overrides):
         "embedding.tied=true",
         "embedding.skip=E",
         "embedding.ngram_orders=[2]",
+        "embedding.match_window=24",
         "logit_cap=0.1",
         "moe.gain=2",
     ],

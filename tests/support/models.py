@@ -16,6 +16,7 @@ EVERY_PART = (
     "model.attention.token_shift=true",
     "model.attention.value_embedding=true",
     "model.embedding={norm:true,tied:true,skip:'E-',ngram_orders:[2,3],ngram_rows:97,ngram_width:8}",
+    "model.embedding.match_window=6",
     "model.mlp={activation:relu2,token_shift:true}",
     "model.logit_cap=2",
 )
