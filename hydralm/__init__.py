@@ -4,9 +4,9 @@ The public API is the names below, `hydralm.ops`, `hydralm.layers` and `hydralm.
 imported on first use, since PyTorch and Megatron take seconds and `hydralm --help` needs neither.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
+from hydralm.common.lazy import import_on_use
 from hydralm.common.version import __version__ as __version__
 
 __all__ = [
@@ -42,12 +42,7 @@ _HOMES = {
     "load": "inference.loading",
     "stream": "inference.text",
 }
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'hydralm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"hydralm.{_HOMES[name]}"), name)
+__getattr__ = import_on_use(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

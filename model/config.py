@@ -5,7 +5,7 @@ These defaults also fill in the keys that a stored config lacks, so they never c
 
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hydralm.common.settings import (
     SettingError,
@@ -15,34 +15,89 @@ from hydralm.common.settings import (
     require_non_negative,
     require_positive,
 )
-from hydralm.model.embedding import EmbeddingConfig
-from hydralm.model.mixer import Mixer
-from hydralm.model.mixers.attention import AttentionConfig
-from hydralm.model.mixers.m2rnn import M2RNNConfig
-from hydralm.model.mixers.mamba3 import Mamba3Config
-from hydralm.model.mixers.mlp import MLPConfig
-from hydralm.model.mixers.moe import MoEConfig
-from hydralm.model.norm import NORM_KINDS
-from hydralm.model.registry import MIXER_TYPES
-from hydralm.model.streams import StreamsConfig
+from hydralm.kernels.choices import BACKENDS, MAX_STREAMS
+from hydralm.model.mixers.config import AttentionConfig, M2RNNConfig, Mamba3Config, MLPConfig, MoEConfig
+from hydralm.model.registry import BUILT_IN, MIXER_TYPES, mixer_type
+
+if TYPE_CHECKING:
+    from hydralm.model.mixer import Mixer
 
 __all__ = ["KernelConfig", "MixerSpec", "ModelConfig"]
 
 # Each of these types has a section of ModelConfig, whose settings are the defaults of all its letters.
 LETTERS = {"M": "mamba", "R": "m2rnn", "*": "attention", "E": "moe", "-": "mlp"}
+NORM_KINDS = ("rmsnorm", "layernorm")
+MAX_ORDER = 8  # of an n-gram table
+MAX_MATCH_WINDOW = 2**21
+DEFAULT_ITERATIONS = {"static": 5, "dynamic": 20}
+MAX_ITERATIONS = 50  # both backends unroll Sinkhorn when compiled
 
 
 class MixerSpec(NamedTuple):
     """What one letter stands for."""
 
     type_name: str
-    mixer: type[Mixer]
     settings: Any  # a `mixer.Config`
     key: str  # under which the user sets them
     region: str
 
+    @property
+    def mixer(self) -> "type[Mixer]":
+        return mixer_type(self.type_name)
+
     def is_among(self, names: Collection[str]) -> bool:
         return self.region in names or self.type_name in names
+
+
+@dataclass
+class StreamsConfig:
+    kind: str = "static"  # static, dynamic or none
+    n: int = 2  # ignored by kind none
+    sinkhorn_iterations: int | None = None  # unset: 5 for static streams, 20 for dynamic ones
+    recompute: bool = False  # rebuild most sublayers' streams in the backward pass
+
+    @property
+    def count(self) -> int:
+        """How many streams each token carries."""
+        return 1 if self.kind == "none" else self.n
+
+    @property
+    def iterations(self) -> int:
+        return self.sinkhorn_iterations or DEFAULT_ITERATIONS[self.kind]
+
+    def check(self, width: int) -> None:
+        require_choice("model.streams.kind", self.kind, ("static", "dynamic", "none"))
+        require(1 <= self.n <= MAX_STREAMS, "model.streams.n", self.n, f"must be from 1 to {MAX_STREAMS}")
+        require(
+            self.sinkhorn_iterations is None or 1 <= self.sinkhorn_iterations <= MAX_ITERATIONS,
+            "model.streams.sinkhorn_iterations",
+            self.sinkhorn_iterations,
+            f"must be from 1 to {MAX_ITERATIONS}, or null for the default",
+        )
+
+
+@dataclass
+class EmbeddingConfig:
+    norm: bool = False  # an RMS norm without a gain, after the lookup
+    tied: bool = False  # the head uses the embedding table
+    skip: str = ""  # the letters that add a learned share of the embedding to their output
+    ngram_orders: list[int] = field(default_factory=list)  # a hashed table for each: 2 is a bigram table
+    ngram_rows: int = 65_536
+    ngram_width: int = 64
+    match_window: int = 0  # how far back to look for a match of the last tokens; 0 for no match embedding
+
+    def check(self) -> None:
+        known = all(2 <= order <= MAX_ORDER for order in self.ngram_orders)
+        require(known, "model.embedding.ngram_orders", self.ngram_orders, f"must lie from 2 to {MAX_ORDER}")
+        require_positive("model.embedding.ngram_rows", self.ngram_rows)
+        require_positive("model.embedding.ngram_width", self.ngram_width)
+        fits, fix = 0 <= self.match_window <= MAX_MATCH_WINDOW, f"must be from 0 to {MAX_MATCH_WINDOW:,}"
+        require(fits, "model.embedding.match_window", self.match_window, fix)
+
+    @property
+    def reach(self) -> int:
+        """How many earlier tokens a token's embedding depends on."""
+        return max(self.match_window, max(self.ngram_orders, default=1) - 1)
 
 
 @dataclass
@@ -83,14 +138,17 @@ class ModelConfig:
     def _spec(self, letter: str) -> MixerSpec:
         own, key = dict(self.mixers.get(letter, {})), f"model.mixers.{letter}"
         name, plugin = str(own.pop("type", LETTERS.get(letter, ""))), own.pop("plugin", None)
-        if name not in MIXER_TYPES:
+        if name not in BUILT_IN and name not in MIXER_TYPES:
             raise SettingError(self._unknown(letter, name, plugin))
-        mixer, is_default = MIXER_TYPES[name], LETTERS.get(letter) == name
+        is_default = LETTERS.get(letter) == name
         if is_default and not own:
-            return MixerSpec(name, mixer, getattr(self, name), f"model.{name}", name)
-        shared = asdict(getattr(self, name)) if name in LETTERS.values() else {}
-        settings: Any = parse_settings(mixer.Config, shared | own, f"{key}.")
-        return MixerSpec(name, mixer, settings, key, name if is_default else f"{name}_{letter}")
+            return MixerSpec(name, getattr(self, name), f"model.{name}", name)
+        if name in BUILT_IN:
+            schema, shared = type(getattr(self, name)), asdict(getattr(self, name))
+        else:
+            schema, shared = MIXER_TYPES[name].Config, {}
+        settings: Any = parse_settings(schema, shared | own, f"{key}.")
+        return MixerSpec(name, settings, key, name if is_default else f"{name}_{letter}")
 
     def _unknown(self, letter: str, name: str, plugin: str | None) -> str:
         if letter not in self.mixers:
@@ -100,7 +158,7 @@ class ModelConfig:
         if plugin:
             fix = f"Install it, or add plugins=[{plugin}]."
             return f"The mixer {name} (letter {letter}) needs the plugin {plugin}, which is not loaded. {fix}"
-        fix = f"Use one of {', '.join(MIXER_TYPES)}, or load its module with plugins=[MODULE]."
+        fix = f"Use one of {', '.join(BUILT_IN | MIXER_TYPES)}, or load its module with plugins=[MODULE]."
         return f"model.mixers.{letter}.type={name} is not a registered mixer. {fix}"
 
     def with_plugins_recorded(self) -> "ModelConfig":
@@ -160,6 +218,12 @@ class KernelConfig:
     mlp: str = "auto"
     others: str = "auto"  # for the ops of plugins
     plugins: dict[str, str] = field(default_factory=dict)  # exceptions to that, from `+kernels.OP=BACKEND`
+
+    def check(self) -> None:
+        for op, backends in BACKENDS.items():
+            known = ("auto", "torch", *backends)
+            fix = f"is not a backend of {op}. Use one of: {', '.join(known)}"
+            require(getattr(self, op) in known, f"kernels.{op}", getattr(self, op), fix)
 
     def backend_of(self, op: str) -> str:
         return self.plugins.get(op) or getattr(self, op, self.others)

@@ -1,48 +1,20 @@
 """From tokens to the first residual streams."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hydralm.common.settings import require, require_positive
 from hydralm.kernels.documents import check_doc_ids, document_starts
 from hydralm.kernels.gradients import lookup
+from hydralm.model.config import EmbeddingConfig
 from hydralm.model.ngrams import MatchEmbedding, NGramEmbedding
 from hydralm.model.roles import Role
 from hydralm.model.states import clear_at_boundary, tracking_documents
 from hydralm.model.streams import StreamsConfig, expand_streams
 
 __all__ = ["Embedded", "Embedding", "EmbeddingConfig"]
-
-MAX_ORDER = 8
-MAX_MATCH_WINDOW = 2**21
-
-
-@dataclass
-class EmbeddingConfig:
-    norm: bool = False  # an RMS norm without a gain, after the lookup
-    tied: bool = False  # the head uses the embedding table
-    skip: str = ""  # the letters that add a learned share of the embedding to their output
-    ngram_orders: list[int] = field(default_factory=list)  # a hashed table for each: 2 is a bigram table
-    ngram_rows: int = 65_536
-    ngram_width: int = 64
-    match_window: int = 0  # how far back to look for a match of the last tokens; 0 for no match embedding
-
-    def check(self) -> None:
-        known = all(2 <= order <= MAX_ORDER for order in self.ngram_orders)
-        require(known, "model.embedding.ngram_orders", self.ngram_orders, f"must lie from 2 to {MAX_ORDER}")
-        require_positive("model.embedding.ngram_rows", self.ngram_rows)
-        require_positive("model.embedding.ngram_width", self.ngram_width)
-        fits, fix = 0 <= self.match_window <= MAX_MATCH_WINDOW, f"must be from 0 to {MAX_MATCH_WINDOW:,}"
-        require(fits, "model.embedding.match_window", self.match_window, fix)
-
-    @property
-    def reach(self) -> int:
-        """How many earlier tokens a token's embedding depends on."""
-        return max(self.match_window, max(self.ngram_orders, default=1) - 1)
 
 
 class Embedded(NamedTuple):

@@ -6,31 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hydralm.common.settings import require, require_choice
 from hydralm.common.torch_internals import UnroundedBuffers
 from hydralm.kernels import mxfp4
 from hydralm.kernels.experts import ExpertWeights, prepack, reads_fragments, routed_experts
-from hydralm.kernels.mxfp4 import BLOCK, SCALE_RULES, Packed
+from hydralm.kernels.mxfp4 import Packed
 from hydralm.model.inputs import own_precision, require_floating
+from hydralm.model.mixers.config import check_bank
 from hydralm.model.roles import Role
 
-__all__ = ["ExpertBank", "QuantisationError", "check_bank"]
+__all__ = ["ExpertBank", "QuantisationError"]
 
-WEIGHT_MODES = ("bf16", "mxfp4", "mxfp4_frozen")
 PROJECTIONS = ("gate_up_proj", "down_proj")
 
 
 class QuantisationError(NamedTuple):
     relative_error: Tensor  # ‖decoded − master‖ / ‖master‖
     clipped_fraction: Tensor  # of the masters, those beyond their block's largest code
-
-
-def check_bank(width: int, hidden: int, weights: str, scale_rule: str) -> None:
-    require_choice("model.moe.weights", weights, WEIGHT_MODES)
-    require_choice("model.moe.scale_rule", scale_rule, SCALE_RULES)
-    for key, size in (("model.width", width), ("model.moe.width", hidden)):
-        fix = f"must be a multiple of {BLOCK} for MXFP4 experts; or use model.moe.weights=bf16"
-        require(weights == "bf16" or size % BLOCK == 0, key, size, fix)
 
 
 class ExpertBank(UnroundedBuffers):

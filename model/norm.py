@@ -4,11 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hydralm.model.config import NORM_KINDS
 from hydralm.model.inputs import require_floating
 
-__all__ = ["NORM_KINDS", "Norm"]
-
-NORM_KINDS = ("rmsnorm", "layernorm")
+__all__ = ["Norm"]
 
 
 class Norm(nn.Module):

@@ -6,22 +6,33 @@ import sys
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from hydralm.common.console import console
 from hydralm.common.settings import SettingError
-from hydralm.model.mixer import Mixer
 
-__all__ = ["MIXER_TYPES", "load_plugins", "register_mixer"]
+if TYPE_CHECKING:
+    from hydralm.model.mixer import Mixer
+
+__all__ = ["BUILT_IN", "MIXER_TYPES", "load_plugins", "mixer_type", "register_mixer"]
 
 ENTRY_POINTS = "hydralm.mixers"
-MIXER_TYPES: dict[str, type[Mixer]] = {}
+# The module of each, which registers it. They import PyTorch, so they are loaded only to build a model.
+BUILT_IN = {"mamba": "mamba3", "m2rnn": "m2rnn", "attention": "attention", "moe": "moe", "mlp": "mlp"}
+MIXER_TYPES: "dict[str, type[Mixer]]" = {}
 
-MixerType = TypeVar("MixerType", bound=type[Mixer])
+MixerType = TypeVar("MixerType", bound="type[Mixer]")
+
+
+def mixer_type(name: str) -> "type[Mixer]":
+    if name in BUILT_IN:
+        importlib.import_module(f"hydralm.model.mixers.{BUILT_IN[name]}")
+    return MIXER_TYPES[name]
 
 
 def register_mixer(name: str) -> Callable[[MixerType], MixerType]:
     """A class decorator. `+model.mixers.X={type:NAME}` then gives the mixer to the letter X."""
+    from hydralm.model.mixer import Mixer
 
     def register(mixer: MixerType) -> MixerType:
         if not issubclass(mixer, Mixer):

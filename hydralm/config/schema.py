@@ -14,7 +14,6 @@ from hydralm.config.match import MatchConfig
 from hydralm.config.optim import OptimConfig
 from hydralm.config.parallel import ParallelConfig
 from hydralm.data import DataConfig
-from hydralm.kernels.registry import OPS
 from hydralm.model.config import LETTERS, KernelConfig, ModelConfig
 from hydralm.tasks import TaskConfig
 
@@ -187,6 +186,8 @@ class RunConfig:
         for region in self.train.recompute:
             require_choice("train.recompute", region, dict.fromkeys(regions))
         for op, backend in self.kernels.plugins.items():
+            from hydralm.kernels.registry import OPS  # imports PyTorch, as the op's plugin has
+
             require(op in OPS, f"kernels.{op}", backend, f"names no op. The ops are: {', '.join(OPS)}")
         for name, named_set in self.data.validation.items():
             fix = "cannot be scored by a model of a synthetic task"

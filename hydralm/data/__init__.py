@@ -1,10 +1,9 @@
 """From files or a hub data set to batches of packed documents."""
 
+from typing import TYPE_CHECKING
+
+from hydralm.common.lazy import import_on_use
 from hydralm.data.config import DataConfig, SourceConfig
-from hydralm.data.corpus import Corpus
-from hydralm.data.preparation import prepare
-from hydralm.data.samples import IGNORE_INDEX, Batch, TrainSamples, ValidationSamples
-from hydralm.data.tokenizer import Tokenizer
 
 __all__ = [
     "IGNORE_INDEX",
@@ -17,3 +16,15 @@ __all__ = [
     "ValidationSamples",
     "prepare",
 ]
+
+if TYPE_CHECKING:
+    from hydralm.data.corpus import Corpus
+    from hydralm.data.preparation import prepare
+    from hydralm.data.samples import IGNORE_INDEX, Batch, TrainSamples, ValidationSamples
+    from hydralm.data.tokenizer import Tokenizer
+
+__getattr__ = import_on_use(
+    __name__,
+    {"Corpus": "corpus", "prepare": "preparation", "Tokenizer": "tokenizer"}
+    | dict.fromkeys(("IGNORE_INDEX", "Batch", "TrainSamples", "ValidationSamples"), "samples"),
+)

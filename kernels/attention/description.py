@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hydralm.kernels.attention import document_attention, select_backend
 from hydralm.kernels.backend import Choice
+from hydralm.kernels.choices import BACKENDS
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
 from hydralm.kernels.documents import document_starts
 
@@ -47,4 +48,4 @@ _COSTS = {
     "hydralm::attention": partial(_cost, 2),
     "hydralm::attention_backward": partial(_cost, 5),
 }
-ATTENTION = Op("attention", ("cuda", "triton"), _select, _cases, _COSTS)
+ATTENTION = Op("attention", BACKENDS["attention"], _select, _cases, _COSTS)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice
+from hydralm.kernels.choices import BACKENDS
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
 from hydralm.kernels.experts import ExpertWeights, prepack, routed_experts, select_backend
 from hydralm.kernels.mxfp4 import Packed, quantise
@@ -91,4 +92,4 @@ _COSTS: dict[str, Any] = {
     "hydralm::segment_linear": _torch_cost,
     "hydralm::segment_outer": _torch_cost,
 }
-EXPERTS = Op("experts", ("cuda", "triton"), _select, _cases, _COSTS)
+EXPERTS = Op("experts", BACKENDS["experts"], _select, _cases, _COSTS)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice
+from hydralm.kernels.choices import BACKENDS
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
 from hydralm.kernels.loss import head_cross_entropy, select_backend
 
@@ -39,4 +40,4 @@ def _cost(flops: int, hidden: Tensor, weight: Tensor, *_: Any) -> Work:
     return Work(Efficiency(0.6), flops, logits + weight.numel() * hidden.itemsize)
 
 
-LOSS = Op("loss", ("triton",), _select, _cases, {"hydralm::head_cross_entropy": _cost})
+LOSS = Op("loss", BACKENDS["loss"], _select, _cases, {"hydralm::head_cross_entropy": _cost})

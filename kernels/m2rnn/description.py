@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice
+from hydralm.kernels.choices import BACKENDS
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
 from hydralm.kernels.m2rnn import m2rnn, select_backend
 
@@ -62,4 +63,4 @@ _COSTS: dict[str, Any] = {
     "hydralm::m2rnn_layer": _layer_cost,
     "hydralm::m2rnn_layer_backward": _layer_backward_cost,
 }
-M2RNN = Op("m2rnn", ("cuda",), _select, _cases, _COSTS)
+M2RNN = Op("m2rnn", BACKENDS["m2rnn"], _select, _cases, _COSTS)

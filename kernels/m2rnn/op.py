@@ -11,10 +11,9 @@ import torch
 from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from hydralm.kernels.choices import CLIP_RULES
 from hydralm.kernels.m2rnn import cuda, reference
 from hydralm.kernels.m2rnn.inputs import Inputs, prepare
-
-CLIP_RULES = ("carry", "total")
 
 _BACKENDS = {"torch": reference, "cuda": cuda}
 

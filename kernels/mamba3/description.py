@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice
+from hydralm.kernels.choices import BACKENDS
 from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape, Tensors, Work
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3Weights, hopper, mamba3, select_backend
 from hydralm.kernels.mamba3.projection import Layout
@@ -86,4 +87,4 @@ _COSTS: dict[str, Any] = {
     "hydralm::mamba3_layer": _layer_cost,
     "hydralm::mamba3_layer_backward": _layer_backward_cost,
 }
-MAMBA3 = Op("mamba3", ("cuda", "triton"), _select, _cases, _COSTS)
+MAMBA3 = Op("mamba3", BACKENDS["mamba3"], _select, _cases, _COSTS)

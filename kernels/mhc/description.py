@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hydralm.kernels import mhc
 from hydralm.kernels.backend import Choice
+from hydralm.kernels.choices import BACKENDS
 from hydralm.kernels.description import Case, MicroBatch, Op, Shape, Tensors
 
 
@@ -72,4 +73,4 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
         yield Case("mhc fused", ("cuda",), fused, rows, weights, d_streams[:, :, 0].contiguous())
 
 
-MHC = Op("mhc", ("cuda", "triton"), _select, _cases)
+MHC = Op("mhc", BACKENDS["mhc"], _select, _cases)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice, choose
+from hydralm.kernels.choices import MAX_STREAMS
 from hydralm.kernels.mhc import fused, reference
 from hydralm.kernels.mhc.gpu import hopper, one_pass
 from hydralm.kernels.mhc.operands import Carry, Normalization, PendingWrite, Projection
 
-MAX_STREAMS = 8
 # A read holds one token's streams in registers, with n and the width each padded to a power of two.
 MAX_PADDED_VALUES = 2**16
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice
+from hydralm.kernels.choices import BACKENDS
 from hydralm.kernels.description import Case, MicroBatch, Op, Shape, Tensors
 from hydralm.kernels.mlp import relu2_mlp, select_backend
 
@@ -32,4 +33,4 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
     yield Case("mlp", MLP.backends, run, {"x": batch.activation(width)}, weights, batch.noise(width))
 
 
-MLP = Op("mlp", ("triton",), _select, _cases)
+MLP = Op("mlp", BACKENDS["mlp"], _select, _cases)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels.backend import Choice
+from hydralm.kernels.choices import BACKENDS
 from hydralm.kernels.description import Case, MicroBatch, Op, Shape, Tensors
 from hydralm.kernels.muon import Part, Rule, Scalars, iteration_dtype, prepare, select_backend
 from hydralm.kernels.muon.reference import UPDATE_RMS
@@ -54,4 +55,4 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
     )
 
 
-MUON = Op("muon", ("triton",), _select, _cases)
+MUON = Op("muon", BACKENDS["muon"], _select, _cases)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-BLOCK = 32
+from hydralm.kernels.choices import MXFP4_BLOCK
+
+BLOCK = MXFP4_BLOCK
 LARGEST = 6.0
 NAN_SCALE = 255
 
@@ -52,7 +54,6 @@ RULES = {
     "rceil": ScaleRule(carry=0x3FFFFF, smallest=0),  # doubles above μ = 1.5, so never clips
     "deepseek": ScaleRule(carry=0x3FFFFF, smallest=1),
 }
-SCALE_RULES = tuple(RULES)
 
 
 def scale_values(scales: Tensor) -> Tensor:

@@ -1,18 +1,17 @@
 """Grouped-query attention, over a whole document or a sliding window."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hydralm.common.settings import require, require_positive
 from hydralm.kernels.attention import document_attention, masked_attention
 from hydralm.kernels.attention.inputs import Heads, attention_inputs
 from hydralm.kernels.documents import document_starts
 from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
+from hydralm.model.mixers.config import AttentionConfig
 from hydralm.model.registry import register_mixer
 from hydralm.model.roles import Role, sections
 from hydralm.model.states import restarting_rows, tracking_documents
@@ -20,30 +19,6 @@ from hydralm.model.states import restarting_rows, tracking_documents
 __all__ = ["Attention", "AttentionConfig", "AttentionState"]
 
 INITIAL_VALUE_SHIFT = 0.1
-
-
-@dataclass
-class AttentionConfig:
-    heads: int = 6
-    kv_heads: int = 2
-    head_dim: int = 64
-    rope: bool = True
-    rope_base: float = 10_000.0
-    window: int | None = None  # how many tokens a query sees, its own included
-    qk_norm: bool = False  # an RMS norm without a gain on each query and key
-    score_gain: float = 1.0  # multiplies the scores, beside 1/√head_dim
-    value_embedding: bool = False  # add a learned vector for each token to v, through a gate for each head
-    token_shift: bool = False  # each channel of k and v takes a learned share from the token before
-
-    def check(self, width: int) -> None:
-        for name in ("heads", "kv_heads", "rope_base", "score_gain"):
-            require_positive(f"model.attention.{name}", getattr(self, name))
-        if self.window is not None:
-            require_positive("model.attention.window", self.window)
-        fix = f"must divide model.attention.heads={self.heads}"
-        require(self.heads % self.kv_heads == 0, "model.attention.kv_heads", self.kv_heads, fix)
-        fits = self.head_dim % 16 == 0 and 16 <= self.head_dim <= 256
-        require(fits, "model.attention.head_dim", self.head_dim, "must be a multiple of 16, from 16 to 256")
 
 
 class AttentionState(NamedTuple):

@@ -1,20 +1,19 @@
 """The M2RNN layer (arXiv 2603.14360), with the parameter names of its authors' lm-engine."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hydralm.common.settings import require, require_choice, require_positive
-from hydralm.kernels.m2rnn import CLIP_RULES, causal_conv, gated_norm, m2rnn, select_backend
+from hydralm.kernels.m2rnn import causal_conv, gated_norm, m2rnn, select_backend
 from hydralm.kernels.m2rnn.cuda import TILE
 from hydralm.kernels.m2rnn.projection import Layout, Parameters, m2rnn_of_projection
 from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
+from hydralm.model.mixers.config import M2RNNConfig
 from hydralm.model.norm import Norm
 from hydralm.model.registry import register_mixer
 from hydralm.model.roles import Role, sections
@@ -23,31 +22,6 @@ from hydralm.model.states import clear_at_boundary, tracking_documents
 __all__ = ["M2RNN", "M2RNNConfig", "M2RNNState"]
 
 INIT_STD = 0.02
-
-
-@dataclass
-class M2RNNConfig:
-    heads: int = 64
-    key_dim: int = 64
-    value_dim: int = 16
-    query_heads: int = 1
-    key_heads: int = 1
-    conv_width: int = 4
-    bias: bool = False  # in the input projection and the convolution
-    skip: bool = True  # add D ⊙ v to the recurrence's output
-    clip: float | None = 1.0  # bounds the state's gradient, in units of summed token loss
-    clip_rule: str = "carry"
-    norm_eps: float = 1e-5
-
-    def check(self, width: int) -> None:
-        for name in ("heads", "key_dim", "value_dim", "query_heads", "key_heads", "conv_width", "norm_eps"):
-            require_positive(f"model.m2rnn.{name}", getattr(self, name))
-        for name in ("query_heads", "key_heads"):
-            count, fix = getattr(self, name), f"must divide model.m2rnn.heads={self.heads}"
-            require(self.heads % count == 0, f"model.m2rnn.{name}", count, fix)
-        fix = "must be greater than 0, or null for no clipping"
-        require(self.clip is None or self.clip > 0, "model.m2rnn.clip", self.clip, fix)
-        require_choice("model.m2rnn.clip_rule", self.clip_rule, CLIP_RULES)
 
 
 class M2RNNState(NamedTuple):

@@ -1,19 +1,18 @@
 """The Mamba-3 layer (arXiv 2603.15569), with its authors' parameter names."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hydralm.common.settings import require, require_choice, require_positive
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3, select_backend
 from hydralm.kernels.mamba3.projection import Layout, mamba3_of_projection
 from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
+from hydralm.model.mixers.config import Mamba3Config
 from hydralm.model.norm import Norm
 from hydralm.model.registry import register_mixer
 from hydralm.model.roles import Role, sections
@@ -22,38 +21,6 @@ from hydralm.model.states import clear_at_boundary, tracking_documents
 __all__ = ["Mamba3", "Mamba3Config"]
 
 INITIAL_DT_RANGE = (1e-3, 0.1)
-
-
-@dataclass
-class Mamba3Config:
-    rank: int = 4  # 1 is SISO; 2 and 4 are MIMO
-    state_size: int = 128
-    head_dim: int = 64
-    expand: int = 2  # the heads' total width over the model's
-    groups: int = 1  # sets of B and C, each shared by its heads
-    rope_fraction: float = 0.5  # the part of the state that rotates
-    min_decay_rate: float = 1e-4  # the least −A
-    output_norm: bool = False  # an RMS norm on each head, before the gate
-
-    def check(self, width: int) -> None:
-        for name in ("state_size", "head_dim", "expand", "groups", "min_decay_rate"):
-            require_positive(f"model.mamba.{name}", getattr(self, name))
-        require_choice("model.mamba.rank", self.rank, (1, 2, 4))
-        require_choice("model.mamba.rope_fraction", self.rope_fraction, (0.5, 1.0))
-        require(
-            self.state_size % 2 == 0 and self.state_size >= 4,
-            "model.mamba.state_size",
-            self.state_size,
-            "must be even and at least 4",
-        )
-        heads, spare = divmod(self.expand * width, self.head_dim)
-        require(
-            spare == 0,
-            "model.mamba.head_dim",
-            self.head_dim,
-            f"must divide model.mamba.expand × model.width, which is {self.expand * width}",
-        )
-        require(heads % self.groups == 0, "model.mamba.groups", self.groups, f"must divide the {heads} heads")
 
 
 class TrackedMamba3State(Mamba3State):

@@ -1,35 +1,21 @@
 """The dense feed-forward layer."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hydralm.common.settings import require_choice, require_positive
 from hydralm.kernels.mlp import relu2_mlp, select_backend
 from hydralm.model.inputs import check_sequences
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
+from hydralm.model.mixers.config import MLPConfig
 from hydralm.model.registry import register_mixer
 from hydralm.model.roles import Role, sections
 from hydralm.model.token_shift import ShiftState, TokenShift
 
-__all__ = ["ACTIVATIONS", "MLP", "MLPConfig"]
-
-ACTIVATIONS = ("swiglu", "relu2")
-
-
-@dataclass
-class MLPConfig:
-    width: int = 768
-    activation: str = "swiglu"
-    token_shift: bool = False  # the input adds a learned share of the token before
-
-    def check(self, width: int) -> None:
-        require_positive("model.mlp.width", self.width)
-        require_choice("model.mlp.activation", self.activation, ACTIVATIONS)
+__all__ = ["MLP", "MLPConfig"]
 
 
 @register_mixer("mlp")

@@ -1,48 +1,20 @@
 """The mixture-of-experts layer: a router, a bank of SwiGLU experts and a shared expert."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hydralm.common.settings import require, require_choice, require_non_negative, require_positive
-from hydralm.model.expert_bank import ExpertBank, check_bank
+from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.mixer import Mixer, Size
-from hydralm.model.mixers.mlp import ACTIVATIONS, MLP, MLPConfig
+from hydralm.model.mixers.config import MLPConfig, MoEConfig
+from hydralm.model.mixers.mlp import MLP
 from hydralm.model.registry import register_mixer
 from hydralm.model.router import Router, Routing
 
 __all__ = ["MoE", "MoEConfig"]
-
-
-@dataclass
-class MoEConfig:
-    experts: int = 8
-    width: int = 256
-    top_k: int = 2
-    shared_width: int = 256  # 0 for no shared expert
-    weights: str = "mxfp4"
-    scale_rule: str = "even"
-    quantise_from_step: int = 0
-    balance: str = "bias"
-    bias_rate: float = 1e-3
-    aux_weight: float = 1e-2
-    gain: float = 1.0  # multiplies the routed experts' output
-    shared_activation: str = "swiglu"
-
-    def check(self, width: int) -> None:
-        for name in ("experts", "width", "top_k", "gain"):
-            require_positive(f"model.moe.{name}", getattr(self, name))
-        for name in ("shared_width", "quantise_from_step", "bias_rate", "aux_weight"):
-            require_non_negative(f"model.moe.{name}", getattr(self, name))
-        fix = f"must be at most model.moe.experts={self.experts}"
-        require(self.top_k <= self.experts, "model.moe.top_k", self.top_k, fix)
-        require_choice("model.moe.balance", self.balance, ("bias", "aux_loss", "none"))
-        require_choice("model.moe.shared_activation", self.shared_activation, ACTIVATIONS)
-        check_bank(width, self.width, self.weights, self.scale_rule)
 
 
 @register_mixer("moe")

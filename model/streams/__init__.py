@@ -1,7 +1,7 @@
 """The residual streams that join the sublayers: static or dynamic mHC, or one plain residual."""
 
 from hydralm.kernels.mhc import Carry, PendingWrite
-from hydralm.model.streams.config import StreamsConfig
+from hydralm.model.config import StreamsConfig
 from hydralm.model.streams.health import StreamHealth, stream_health
 from hydralm.model.streams.hyper_connection import (
     Collapse,

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from hydralm.kernels import mhc
 from hydralm.kernels.mhc import Carry, PendingWrite
+from hydralm.model.config import StreamsConfig
 from hydralm.model.inputs import is_autocasting, own_precision
 from hydralm.model.norm import Norm
-from hydralm.model.streams.config import StreamsConfig
 
 Streams = Tensor | PendingWrite
 

@@ -3,7 +3,8 @@ import torch
 
 from hydralm.common.settings import SettingError
 from hydralm.kernels.mxfp4 import dequantise, quantise
-from hydralm.model.expert_bank import WEIGHT_MODES, ExpertBank
+from hydralm.model.expert_bank import ExpertBank
+from hydralm.model.mixers.config import WEIGHT_MODES
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 EXPERTS, WIDTH, HIDDEN = 3, 64, 64
