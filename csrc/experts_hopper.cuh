@@ -23,17 +23,16 @@ struct Panel {
     alignas(16) bool large[PANEL_SLABS];
 };
 
-__device__ inline unsigned rotate_left(unsigned word, int by) { return __funnelshift_l(word, word, by); }
-
 // From pairs in nibble q of either half. Decoding competes with the tensor cores for registers, so the bits go
 // where it takes the fewest steps: three pairs are ELEMENT_BITS, rotated by 0, 3 and 6, and the last fills the gaps.
 __device__ inline unsigned to_word(unsigned nibbles) {
-    const auto move = [&](unsigned bits, int by) { return rotate_left(nibbles & bits * 0x10001, by); };
-    return move(0x7, 6) | move(0x8, 12) | move(0x70, 5) | move(0x80, 11) | move(0x700, 4) | move(0x800, 10) |
-           move(0x1000, -8) | move(0x6000, -13) | move(0x8000, -12);
+    const unsigned magnitudes = (nibbles & 0x00070007) * 64 + (nibbles & 0x00700070) * 32 + (nibbles & 0x07000700) * 16;
+    const unsigned long long signs = (nibbles & 0x08880888) * 0x1C00ull;
+    const unsigned last = nibbles >> 13 & 0x00030003 | nibbles >> 12 & 0x00080008 | nibbles >> 8 & 0x00100010;
+    return magnitudes | (signs | signs >> 32) & 0x80248024 | last;
 }
 
 // Pair q, times 2^-126. The product makes three copies of the last pair's bits, of which none overlap.
 __device__ inline unsigned pair_of(unsigned word, int q) {
-    return (q < 3 ? rotate_left(word, -3 * q) : (word & 0x001B001B) * 0x1084) & ELEMENT_BITS;
+    return (q < 3 ? __funnelshift_r(word, word, 3 * q) : (word & 0x001B001B) * 0x1084) & ELEMENT_BITS;
 }

@@ -10,7 +10,7 @@
 //   CLUSTER            1 or 2 blocks
 //   SORTED_STRIPS      3 or 4: a tile is 192 or 256 columns of `sorted`
 //   ADD                add to `out`, instead of overwriting it
-//   SPLIT              cut the rows into runs of `run_rows`, and write run r of expert e to matrix r + e of `out`
+//   SPLIT              cut the rows into equal runs, and write run r of expert e to matrix r + e of `out`
 #include "experts_hopper_extras.cuh"
 
 constexpr int STAGE_ROWS = 32, PRODUCER_WARPS = 4, CONSUMER_WARPS = 8;
@@ -39,7 +39,7 @@ struct Ring {
 // A tile takes as long as its expert has rows. Dealing them out longest first, and back and forth,
 // gives every cluster about the same work. With SPLIT, a cluster has one place in every matrix of its run.
 struct Tile {
-    int run_rows, matrix, first, end, gathered_column, sorted_column;
+    int matrix, first, end, gathered_column, sorted_column;
     int round = 0;
 
     __device__ bool next(const Ring& ring) {
@@ -48,7 +48,7 @@ struct Tile {
         gathered_column = (index % TILES_DOWN * CLUSTER + blockIdx.x % CLUSTER) * GATHERED_STRIPS * STRIP_COLUMNS;
         sorted_column = index / TILES_DOWN % TILES_ACROSS * SORTED_STRIPS * STRIP_COLUMNS;
         if (SPLIT) {
-            const int run = index / TILES;
+            const int run = index / TILES, run_rows = ring.starts[EXPERTS] / (clusters / TILES) + 1;
             while (round < EXPERTS) {
                 const int expert = round++;
                 first = max(ring.starts[expert], run * run_rows), end = min(ring.starts[expert + 1], (run + 1) * run_rows);
@@ -74,18 +74,19 @@ struct Stage {
         for (first += stages * STAGE_ROWS; first >= tile.end;) {
             const int beyond = (first - tile.end) / STAGE_ROWS;
             if (!tile.next(ring)) return false;
-            first = tile.first + beyond * STAGE_ROWS;
+            first = tile.end + (beyond - (tile.end - tile.first + STAGE_ROWS - 1) / STAGE_ROWS) * STAGE_ROWS;
         }
-        slot = order[min(first + static_cast<int>(threadIdx.x % 32), tile.end - 1)];
+        slot = order[max(first + static_cast<int>(threadIdx.x % 32), tile.first)];
         return true;
     }
 };
 
-// The last stage of `sorted` runs on into the next expert's rows. There `gathered` is filled with zeros.
-__device__ inline void produce(Ring& ring, const bf16* gathered, const TensorMap& sorted, const int* order, int run_rows) {
+// A tile's first stage may begin in the expert before, and there `gathered` is filled with zeros. Running on past
+// the end instead could meet rows that nothing wrote, since an id out of range has none, and 0 · NaN is NaN.
+__device__ inline void produce(Ring& ring, const bf16* gathered, const TensorMap& sorted, const int* order) {
     const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0), piece = lane % 8;
     Cursor<STAGES> cursor = {warp};
-    Stage next = {{run_rows}};
+    Stage next = {};
     for (bool more = next.skip(warp, ring, order); more;) {
         const Stage stage = next;
         const unsigned token = static_cast<unsigned>(stage.slot) / TOP_K;
@@ -110,7 +111,7 @@ __device__ inline void produce(Ring& ring, const bf16* gathered, const TensorMap
 #pragma unroll
             for (int strip = 0; strip < GATHERED_STRIPS; ++strip)
                 if (GATHERED % HALF_GATHERED == 0 || stage.tile.gathered_column + strip * STRIP_COLUMNS < GATHERED)
-                    copy_16_bytes(&ring.gathered[cursor.stage][strip][row][piece ^ row % 8], sources[i] + strip * STRIP_COLUMNS, row < stage.tile.end - stage.first);
+                    copy_16_bytes(&ring.gathered[cursor.stage][strip][row][piece ^ row % 8], sources[i] + strip * STRIP_COLUMNS, row >= stage.tile.first - stage.first);
         }
         full.arrive_after_copies();
 #pragma unroll
@@ -165,11 +166,11 @@ struct Outbox {
     }
 };
 
-__device__ inline void consume(Ring& ring, float* out, int run_rows) {
+__device__ inline void consume(Ring& ring, float* out) {
     const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0);
     Cursor<STAGES> cursor;
     Outbox outbox = {ring, out, warp};
-    for (Tile tile = {run_rows}; tile.next(ring);) {
+    for (Tile tile; tile.next(ring);) {
         float sums[2 * HALF_SUMS] = {};
         int previous = -1;
         const auto release = [&] {
@@ -200,7 +201,7 @@ __device__ inline void consume(Ring& ring, float* out, int run_rows) {
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(3 * WARPGROUP, 1) weight_gradient(
-    const __grid_constant__ TensorMap sorted, const bf16* gathered, const int* order, const int* starts, float* out, int run_rows) {
+    const __grid_constant__ TensorMap sorted, const bf16* gathered, const int* order, const int* starts, float* out) {
     extern __shared__ __align__(1024) unsigned char memory[];
     Ring& ring = *reinterpret_cast<Ring*>(memory);
     for (int expert = threadIdx.x; expert <= EXPERTS; expert += blockDim.x) ring.starts[expert] = starts[expert];
@@ -221,11 +222,11 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(3 *
     // No block may leave while another can still arrive at its barriers.
     if (threadIdx.x < WARPGROUP) {
         give_up_registers<72>();
-        produce(ring, gathered, sorted, order, run_rows);
+        produce(ring, gathered, sorted, order);
         sync_cluster();
     } else {
         take_registers<216>();
-        consume(ring, out, run_rows);
+        consume(ring, out);
         sync_cluster();
     }
 }

@@ -106,10 +106,10 @@ def swiglu_gradients(
     return grad_both, terms
 
 
-def sum_runs(runs: Tensor, starts: Tensor, run_rows: int, out: Tensor, add: bool) -> None:
-    """Each expert's sum over the runs of `run_rows` rows. Expert e's part of run r is runs[r + e]."""
+def sum_runs(parts: Tensor, starts: Tensor, runs: int, out: Tensor, add: bool) -> None:
+    """Each expert's sum over equal runs of the rows. Expert e's part of run r is parts[r + e]."""
     size, tile = out[0].numel(), 2048
-    products.sum_runs[triton.cdiv(size, tile), len(out)](runs, starts, out, run_rows, size, add, tile)
+    products.sum_runs[triton.cdiv(size, tile), len(out)](parts, starts, out, runs, size, add, tile)
 
 
 def weight_gradient(

@@ -16,7 +16,6 @@ LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD = range(3)
 HALF_OUTPUTS, PANEL_OUTPUTS, PANEL_INPUTS, PANEL_BYTES = 128, 256, 64, 9232
 MOST_EXPERTS = 1024  # a block ranks them in shared memory
 CLUSTER, WARPGROUP = 2, 128
-SHORTEST_RUN = 512  # rows
 
 
 def takes(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> bool:
@@ -103,16 +102,15 @@ def weight_gradient(
     strips = min((4, 3), key=lambda strips: -rows.shape[1] % (64 * strips))
     blocks_an_expert = -(-gathered.shape[1] // 128) * -(-rows.shape[1] // (64 * strips))
     # With few tiles, or one busy expert, most of the GPU would be idle. Equal runs of rows fill it.
-    runs = min(gpu.multiprocessors // blocks_an_expert, len(rows) // SHORTEST_RUN)
-    split = 2 * runs > max(experts, 2)
+    runs = gpu.multiprocessors // blocks_an_expert
+    split = 2 * runs > experts
     macros = {"GATHERED": gathered.shape[1], "SORTED": rows.shape[1], "GATHER_LEFT": gather_left}
     macros |= {"EXPERTS": experts, "TOP_K": top_k, "CLUSTER": cluster, "SORTED_STRIPS": strips}
     macros |= {"SPLIT": split, "ADD": add and not split}
     kernel = nvrtc.load("experts_hopper_gradient.cu", "weight_gradient", out.device, **macros)
     target = out.new_empty(runs + experts - 1, *shape) if split else out
-    run_rows = -(-len(rows) // runs) if split else 0
     blocks = runs * blocks_an_expert if split else gpu.multiprocessors // cluster * cluster
     arguments = (kernel.tensor_map(rows, box_rows=32), gathered, segments.order, segments.starts, target)
-    kernel.launch((blocks,), 3 * WARPGROUP, *arguments, run_rows, shared_memory=gpu.shared_memory)
+    kernel.launch((blocks,), 3 * WARPGROUP, *arguments, shared_memory=gpu.shared_memory)
     if split:
-        sum_runs(target, segments.starts, run_rows, out, add)
+        sum_runs(target, segments.starts, runs, out, add)

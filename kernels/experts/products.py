@@ -263,12 +263,12 @@ def weight_gradient(
         tl.store(target, total, inside)
 
 
-@triton.jit(do_not_specialize=["run_rows"])
+@triton.jit
 def sum_runs(
-    runs: tl.tensor,
+    parts: tl.tensor,
     starts: tl.tensor,
     out: tl.tensor,
-    run_rows: tl.tensor,
+    RUNS: tl.constexpr,
     SIZE: tl.constexpr,
     ADD: tl.constexpr,
     TILE: tl.constexpr,
@@ -276,9 +276,10 @@ def sum_runs(
     place, expert = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1).to(tl.int64)
     inside = within(place, SIZE, TILE)
     start, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    run_rows = tl.load(starts + tl.num_programs(1)) // RUNS + 1
     total = tl.load(out + expert * SIZE + place, inside) if ADD else tl.zeros((TILE,), tl.float32)
     for run in range(start // run_rows, tl.where(start < end, tl.cdiv(end, run_rows), 0)):
-        total += tl.load(runs + (run + expert) * SIZE + place, inside)
+        total += tl.load(parts + (run + expert) * SIZE + place, inside)
     tl.store(out + expert * SIZE + place, total, inside)
 
 

@@ -141,8 +141,8 @@ def test_idle_experts_get_exact_zero_gradients(backend, dtype):
         *[
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
-                ("cuda", None, (300, 2, 40, 256, 128)),
-                ("cuda", None, (3001, 2, 4, 384, 192)),  # long enough to be cut into runs
+                ("cuda", None, (900, 2, 40, 512, 384)),
+                ("cuda", None, (3001, 2, 4, 384, 192)),  # few enough tiles to be cut into runs
                 ("cuda", "inductor", (3001, 2, 4, 256, 256)),
             ]
         ],
@@ -220,6 +220,29 @@ def test_an_id_out_of_range_spoils_only_its_token_and_sets_the_status(backend):
     (grad_x,) = torch.autograd.grad(on(backend)(*problem, status=statuses[2]).sum(), problem.x)
     assert torch.equal(grad_x.isnan(), expected.isnan())
     assert [status.item() for status in statuses] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("backend", "shape"),
+    [
+        ("triton", (9, 1, 2)),
+        *[pytest.param("cuda", (333, 1, experts, 512, 384), marks=pytest.mark.gpu) for experts in (3, 40)],
+    ],
+    ids=str,
+)
+def test_ids_out_of_range_add_nothing_to_the_weights_gradients(backend, shape):
+    """Expert parallelism pads its rows with them."""
+    x, ids, gates, *weights = make_problem(
+        *shape, dtype=torch.bfloat16 if backend == "cuda" else torch.float32
+    )
+    masters, grad_y = [each.master for each in weights], torch.randn_like(x)
+    expected = every_expert_on_every_token(x[::2], ids[::2], gates[::2], *weights)
+    expected_grads = torch.autograd.grad(expected, masters, grad_y[::2].double())
+    ids[1::2] = -1
+    with poisoned_memory():
+        grads = torch.autograd.grad(on(backend)(x, ids, gates, *weights), masters, grad_y)
+    for grad, wanted in zip(grads, expected_grads, strict=True):
+        assert_close(grad, wanted, TOLERANCES[x.dtype])
 
 
 @settings(max_examples=6)
