@@ -15,9 +15,9 @@ struct Shared {
 };
 
 KERNEL mhc_forward(const Chunk* streams, const Chunk* update, const float* post, const float* comb, const float* fn,
-                   const float* base, const float* scale, const float* gain, Chunk* normed,
-                   Moments* moments, Chunk* written, float* next_pre, float* next_post, float* next_comb, int tokens,
-                   float norm_eps, float map_eps, float projection_eps) {
+                   const float* base, const float* scale, const float* gain, Chunk* normed, Moments* moments,
+                   Chunk* written, float* next_pre, float* next_post, float* next_comb, int tokens, float norm_eps,
+                   float map_eps, float projection_eps) {
   Shared& shared = dynamic_shared<Shared>();
   const Walk walk(tokens);
   const Epsilons eps = {norm_eps, map_eps, projection_eps};

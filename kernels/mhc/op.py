@@ -18,7 +18,7 @@ def select_backend(
 ) -> Choice:
     """The backend that every op here takes for `n` streams of this width.
 
-    "cuda" is "triton" with one kernel replaced: it reads dynamic streams in one pass, not two.
+    "cuda" is "triton" that reads dynamic streams in one pass, not two. See also `fuses_writes`.
     """
     obstacles = {"triton": _triton_obstacle(dtype, n, width)}
     if dynamic:

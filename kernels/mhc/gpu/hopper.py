@@ -87,13 +87,7 @@ def macros(direction: str, n: int, width: int, iterations: int) -> dict[str, int
     blocks, stages = (2, 2) if direction == "forward" else (2 if 3 * warps <= MOST_WARPS[n] else 1, 3)
     shared = (H100.shared_memory + SYSTEM_SHARED_BYTES) // blocks - SYSTEM_SHARED_BYTES
     sizes = {"N": n, "WIDTH": width, "ITERATIONS": iterations}
-    return sizes | {
-        "CLUSTER": cluster,
-        "BLOCKS": blocks,
-        "STAGES": stages,
-        "SHARED_BYTES": shared,
-        "EARLY": 1,
-    }
+    return sizes | {"CLUSTER": cluster, "BLOCKS": blocks, "STAGES": stages, "SHARED_BYTES": shared}
 
 
 class _Walker(nvrtc.Kernel):
