@@ -9,6 +9,9 @@ from hydralm.parallel.capacity import HEADROOM
 from hydralm.planning.graphs import Kernel, Schedule
 from hydralm.planning.tracing import Cost
 
+# Expert parallelism's rows over those of even routing, early in a run, when the routers are least even.
+PEAK_PADDING = 3
+
 
 class Activations(NamedTuple):
     kept: list[int]  # the bytes that each unit holds from its forward pass to its backward pass
@@ -25,14 +28,15 @@ def checkpointed(cost: Cost) -> Cost:
     )
 
 
-def with_expert_parallelism(cost: Cost) -> Cost:
+def with_expert_parallelism(cost: Cost, ep: int) -> Cost:
     """Each routed row is copied out and back. The experts keep their rows, and all they keep is padded."""
-    padded = int(HEADROOM * cost.routed)
-    copies = [Kernel(Work(), 2 * padded)] * 2
+    padding, copies = min(ep, PEAK_PADDING), [Kernel(Work(), int(2 * HEADROOM * cost.routed))] * 2
+    added = int(padding * cost.routed + (padding - 1) * cost.routed_hidden)
     forward, backward = (
-        Schedule(half.kernels + copies, half.peak + 3 * padded) for half in (cost.forward, cost.backward)
+        Schedule(half.kernels + copies, half.peak + added + int(2 * padding * cost.routed))
+        for half in (cost.forward, cost.backward)
     )
-    return cost._replace(forward=forward, backward=backward, saved=int(HEADROOM * cost.saved) + padded)
+    return cost._replace(forward=forward, backward=backward, saved=cost.saved + added)
 
 
 def activations_of(units: Sequence[Cost], rebuild_streams: bool) -> Activations:

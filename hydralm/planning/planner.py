@@ -90,7 +90,11 @@ class Planner:
         """Of one member of each region."""
         costs = {name: cost_at(rows) for name, cost_at in self._cost_at.items()}
         if self.layout.ep > 1:
-            costs |= {name: with_expert_parallelism(cost) for name, cost in costs.items() if cost.routed}
+            costs |= {
+                name: with_expert_parallelism(cost, self.layout.ep)
+                for name, cost in costs.items()
+                if cost.routed
+            }
         return costs | {name: checkpointed(costs[name]) for name in self.checkpointed}
 
     def activations(self, rows: int) -> Activations:

@@ -29,6 +29,7 @@ class Cost(NamedTuple):
     results: int  # its update and maps, from which its streams can be written again
     rewrite: int  # those of them that it does not save anyway
     routed: int  # the rows that it hands to routed experts
+    routed_hidden: int  # what those keep of their hidden layer
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -50,6 +51,7 @@ class Trace:
     rows: int
     fused: bool
     routed: int
+    routed_hidden: int
 
     def cost(self, rows: int) -> Cost:
         scale = Scale(self.rows, rows)
@@ -66,6 +68,7 @@ class Trace:
             results=sum(results.values()),
             rewrite=0 if self.pending else sum(size for key, size in results.items() if key not in saved),
             routed=scale.size(self.routed),
+            routed_hidden=scale.size(self.routed_hidden),
         )
 
 
@@ -74,11 +77,10 @@ def trace(
 ) -> Trace:
     """`member` is the embedding, a layer or the head of `model`, which is on the meta device."""
     config = model.config
-    routed: list[int] = []
+    routed: dict[nn.Module, int] = {}  # each bank's slots
 
     def run(hidden: Any, given: dict[str, Tensor], weights: dict[str, Tensor]) -> Any:
         def call(*arguments: Any, **options: Any) -> Any:
-            routed.clear()  # tracing runs this more than once
             return torch.func.functional_call(member, weights, arguments, options)
 
         if member is model.embedding:
@@ -90,8 +92,7 @@ def trace(
         return tree_leaves((output.streams, () if output.update is None else output[2:], output.stats or ()))
 
     def note_routing(bank: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        x, expert_ids, *_ = arguments
-        routed.append(x.nbytes * expert_ids.shape[1])
+        routed[bank] = arguments[1].numel()
 
     empty = functools.partial(torch.empty, rows, seq_len, device="meta")
     given = {
@@ -109,7 +110,18 @@ def trace(
             casting = meta_autocast(model.dtype == torch.bfloat16)(mixer.forward)
             patches.enter_context(mock.patch.object(mixer, "forward", casting))
         graphs = trace_training(run, hidden, given, _weights(member, model.dtype, ep), compiled=compiled)
-    return Trace(*graphs, pending=len(tree_leaves(hidden)) - 1, rows=rows, fused=compiled, routed=sum(routed))
+    slots = [
+        (routed.get(bank, 0) * model.dtype.itemsize, bank.shapes["down_proj"])
+        for bank in expert_banks(member)
+    ]
+    return Trace(
+        *graphs,
+        rows=rows,
+        fused=compiled,
+        pending=len(tree_leaves(hidden)) - 1,
+        routed=sum(size * width for size, (_, width, _) in slots),
+        routed_hidden=sum(size * 3 * hidden for size, (_, _, hidden) in slots),  # gate, up and their product
+    )
 
 
 def _weights(member: nn.Module, dtype: torch.dtype, ep: int) -> dict[str, Tensor]:
