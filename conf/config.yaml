@@ -27,4 +27,4 @@ hydra:
     dir: ${sweep_dir:${run_dir},${hydra.runtime.choices.experiment},${hydra.overrides.task}}
     subdir: .  # a job's folder is named after its settings, by hydralm.experiments
   callbacks:
-    tally: {_target_: hydralm.experiments.sweep.Tally}
+    tally: {_target_: hydralm.experiments.tally.Tally}

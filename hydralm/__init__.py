@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hydralm.data import Tokenizer
     from hydralm.inference.chat import Chat
     from hydralm.inference.loading import load
-    from hydralm.inference.sampling import Sampling
+    from hydralm.inference.options import Sampling
     from hydralm.inference.text import generate, stream
     from hydralm.model.config import KernelConfig
     from hydralm.model.stack import HydraLM
@@ -35,7 +35,7 @@ _HOMES = {
     "Chat": "inference.chat",
     "HydraLM": "model.stack",
     "KernelConfig": "model.config",
-    "Sampling": "inference.sampling",
+    "Sampling": "inference.options",
     "Tokenizer": "data",
     "UserError": "common.errors",
     "generate": "inference.text",

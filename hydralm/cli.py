@@ -10,7 +10,7 @@ from hydralm.common.process import exit_on_user_error, quieten_dependencies
 COMMANDS = {
     "train": "train a model, or resume a run",
     "prepare": "tokenise a corpus into the cache",
-    "plan": "estimate a run's size, memory and speed, without a GPU",
+    "plan": "estimate the memory and time of a run or a sweep, without a GPU",
     "check": "compare every kernel with plain PyTorch on this device",
     "eval": "score a trained model on a corpus",
     "generate": "sample text from a trained model",
@@ -28,6 +28,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(hydralm.__version__ if command == "--version" else USAGE)
+        return
+    if command in ("-sc", "--shell-completion"):
+        from hydralm.commands.completion import complete
+
+        complete([command, *rest], COMMANDS)
         return
     if command not in COMMANDS:
         sys.exit(f"error: {command!r} is not a command.\n\n{USAGE}")

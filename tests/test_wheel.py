@@ -11,7 +11,7 @@ PACKAGED = ("hydralm", "conf", "model", "kernels", "csrc")
 
 def test_the_wheel_holds_every_source_file_and_trains_in_any_folder(runs, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in PACKAGED:
+    for name in (*PACKAGED, "docs"):  # the package links to the page that `train --help` prints
         shutil.copytree(
             ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
         )
@@ -27,6 +27,7 @@ def test_the_wheel_holds_every_source_file_and_trains_in_any_folder(runs, tmp_pa
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
+        assert wheel.read("hydralm/config/configuration.md") == (ROOT / "docs/configuration.md").read_bytes()
         wheel.extractall(site)
 
     run = f"import hydralm.cli as cli; assert cli.__file__.startswith({str(site)!r}); cli.main()"

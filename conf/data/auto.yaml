@@ -1,2 +1,2 @@
 # The installed packages on a GPU, and the much smaller standard library on a CPU.
-kind: ${default_corpus:${device}}
+kind: auto

@@ -3,22 +3,25 @@
 import sys
 from collections.abc import Iterator, Sequence
 
+from hydralm.commands.arguments import MODEL_KEYS, config_of, new_parser, parse
 from hydralm.commands.generate import add_sampling_options, sampling_of, writing_to_a_pipe
 from hydralm.common.console import console
-from hydralm.config.defaults import pick_device
-from hydralm.data.chat_format import ChatFormat
-from hydralm.inference.arguments import MODEL_KEYS, explaining_out_of_memory, new_parser, parse
-from hydralm.runs.source import open_source
 
 CLEAR = "/clear"
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = new_parser("chat", __doc__)
+    parser = new_parser("chat", __doc__, takes_run=True)
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     add_sampling_options(parser)
-    options, config = parse(parser, arguments, MODEL_KEYS)
-    sampling = sampling_of(options)
+    options = parse(parser, arguments, MODEL_KEYS)
+    sampling, config = sampling_of(options), config_of(options)
+
+    from hydralm.config.defaults import pick_device
+    from hydralm.data.chat_format import ChatFormat
+    from hydralm.inference.arguments import explaining_out_of_memory
+    from hydralm.runs.source import open_source
+
     device, source = pick_device(config.device), open_source(options.run)
     ChatFormat(source.tokenizer)
 

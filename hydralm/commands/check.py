@@ -1,38 +1,44 @@
 """Compare a model's kernels with plain PyTorch and test each of its mixers, on this device."""
 
-import argparse
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import torch
-
-from hydralm.checking.compare import OUTPUT, WIDER, Result
-from hydralm.commands.arguments import parse
-from hydralm.common.console import console
+from hydralm.commands.arguments import config_of, new_parser, parse
+from hydralm.common.console import console, output
 from hydralm.common.errors import UserError
 from hydralm.common.files import to_json
-from hydralm.config.defaults import Plan, pick_device, with_defaults
-from hydralm.kernels.description import MicroBatch
+
+if TYPE_CHECKING:
+    from hydralm.checking.compare import Result
 
 ROW = "{:<31} {:<9}{:<10}{:>8}{:>10} {:<11}{:>9}{:>10}  {}"
 HEADINGS = ("check", "backend", "result", "output", "gradient", "(worst)", "ms", "torch ms", "")
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="hydralm check", description=__doc__)
+    parser = new_parser("check", __doc__)
     parser.add_argument(
         "--compiled", action="store_true", help="compile the torch backend, which takes a while"
     )
-    options, config = parse(parser, arguments)
-    device = pick_device(config.device)
-    config = with_defaults(config, device)
-    plan = Plan.of(config)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parse(parser, arguments)
+    config = config_of(options)
 
-    # Megatron takes seconds to import: mistakes come first.
+    import torch
+
+    from hydralm.checking.compare import WIDER, Result
     from hydralm.checking.suite import check_model
+    from hydralm.config.defaults import Plan, pick_device, with_defaults
+    from hydralm.config.overrides import overridden_keys
+    from hydralm.experiments.preview import as_trained
+    from hydralm.kernels.description import MicroBatch
     from hydralm.model.stack import meta_model
     from hydralm.training.display import device_name
 
+    device = pick_device(config.device)
+    config = with_defaults(as_trained(config, overridden_keys(options.overrides)), device)
+    plan = Plan.of(config)
     model = meta_model(config.model, config.kernels, device)
     model.kernel_choices(device)  # refuses a named backend that cannot run, as train does
     batch = MicroBatch(plan.micro_batch_size, plan.seq_len, device, model.dtype)
@@ -42,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
         f"An op's errors are relative to its torch backend in {WIDER[batch.dtype]}. "
         f"Its times are {'compiled' if options.compiled else 'without compilation'}.\n"
     )
-    show = (lambda _: None) if options.json else (lambda line: print(line.rstrip(), flush=True))
+    show = (lambda _: None) if options.json else (lambda line: output.print(line.rstrip()))
     show(ROW.format(*HEADINGS))
     torch.manual_seed(config.seed)
     results = []
@@ -65,7 +71,9 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"These failed, or did not match the reference: {', '.join(wrong)}.")
 
 
-def _row(result: Result) -> str:
+def _row(result: "Result") -> str:
+    from hydralm.checking.compare import OUTPUT
+
     def cell(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
 

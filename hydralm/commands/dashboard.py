@@ -5,7 +5,6 @@ import json
 from collections.abc import Sequence
 
 from hydralm.config.schema import LoggerConfig
-from hydralm.experiments.dashboard import create, definition
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -18,5 +17,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--name", default="Throughput", help="default: %(default)s")
     parser.add_argument("--print", action="store_true", help="print the definition as JSON, with no server")
     options = parser.parse_args(arguments)
+
+    from hydralm.experiments.dashboard import create, definition
+
     dashboard = definition(options.name, options.project, options.entity, options.group)
     print(json.dumps(dashboard, indent=2) if options.print else create(dashboard))

@@ -4,27 +4,23 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from hydralm.commands.arguments import CORPUS_KEYS, MODEL_KEYS, config_of, new_parser, parse
 from hydralm.common.console import console
 from hydralm.common.files import to_json
-from hydralm.config.defaults import pick_device
 from hydralm.evaluation.options import add_benchmark_options, run_benchmarks, wants_benchmarks
-from hydralm.inference.arguments import (
-    CORPUS_KEYS,
-    MODEL_KEYS,
-    explaining_out_of_memory,
-    held_out_text,
-    new_parser,
-    parse,
-)
-from hydralm.runs.source import open_source
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = new_parser("eval", __doc__)
+    parser = new_parser("eval", __doc__, takes_run=True)
     parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
     add_benchmark_options(parser)
-    options, config = parse(parser, arguments, (*CORPUS_KEYS, *MODEL_KEYS))
-    benchmarks = wants_benchmarks(options)
+    options = parse(parser, arguments, (*CORPUS_KEYS, *MODEL_KEYS))
+    benchmarks, config = wants_benchmarks(options), config_of(options)
+
+    from hydralm.config.defaults import pick_device
+    from hydralm.inference.arguments import explaining_out_of_memory, held_out_text
+    from hydralm.runs.source import open_source
+
     device, source = pick_device(config.device), open_source(options.run)
 
     # Megatron takes seconds to import: mistakes come first.

@@ -7,27 +7,27 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from hydralm.commands.arguments import MODEL_KEYS, config_of, new_parser, parse
 from hydralm.common.console import console
-from hydralm.config.defaults import pick_device
-from hydralm.inference.arguments import MODEL_KEYS, explaining_out_of_memory, new_parser, parse
-from hydralm.inference.sampling import MAX_TOKENS, MAX_TOKENS_LIMIT, Sampling, check_max_tokens
-from hydralm.runs.source import open_source
+from hydralm.inference.options import MAX_TOKENS, MAX_TOKENS_LIMIT, Sampling, check_max_tokens
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = new_parser("generate", __doc__)
+    parser = new_parser("generate", __doc__, takes_run=True)
     add = parser.add_argument
     add("--prompt", action="append", metavar="TEXT", help="how the document starts; repeat it for a batch")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
     add_sampling_options(parser)
     add("--compile", action="store_true", help="compile the step first, for faster tokens")
-    options, config = parse(parser, arguments, MODEL_KEYS)
-    sampling = sampling_of(options)
+    options = parse(parser, arguments, MODEL_KEYS)
+    sampling, config = sampling_of(options), config_of(options)
     prompts = options.prompt or [""]
 
-    # Megatron takes seconds to import: mistakes come first.
+    from hydralm.config.defaults import pick_device
+    from hydralm.inference.arguments import explaining_out_of_memory
     from hydralm.inference.loading import build_model
     from hydralm.inference.text import stream
+    from hydralm.runs.source import open_source
 
     with explaining_out_of_memory("Ask for fewer tokens or prompts. "):
         device, source = pick_device(config.device), open_source(options.run)

@@ -1,28 +1,29 @@
-"""`hydralm prepare [KEY=VALUE ...]`: tokenise the corpus that `train` would use with these overrides."""
+"""Tokenise the corpus that `train` would use with these overrides."""
 
 from collections.abc import Sequence
 
-from hydralm.common.console import printable
-from hydralm.config.overrides import load_config, overridden_keys
-from hydralm.data import prepare
-from hydralm.data.preparation import prepare_validation_sets
-from hydralm.runs.start import open_start, require_corpus, starting_from
+from hydralm.commands.arguments import config_of, new_parser, parse
+from hydralm.common.console import output
 
 
 def main(arguments: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(arguments):
-        print(__doc__)
-        return
-    config, overridden = load_config(arguments), overridden_keys(arguments)
+    options = parse(new_parser("prepare", __doc__), arguments)
+    config = config_of(options)
+
+    from hydralm.config.overrides import overridden_keys
+    from hydralm.data.preparation import prepare, prepare_validation_sets
+    from hydralm.runs.start import open_start, require_corpus, starting_from
+
+    overridden = overridden_keys(options.overrides)
     source = open_start(config)
     require_corpus(config, source, overridden)
     config = starting_from(config, source, overridden)
     if config.task.name:
-        print("A task is generated as it is trained on, so there is nothing to prepare.")
+        output.print("A task is generated as it is trained on, so there is nothing to prepare.")
         return
     corpus = prepare(config.data, config.model.vocab_size, source.tokenizer if source else None)
     prepare_validation_sets(config.data, corpus.tokenizer)
-    print(printable(corpus.describe()))
+    output.print(corpus.describe())
     if config.train.seq_len and config.data.has_conversations:
-        print(printable(corpus.describe_packing(config.train.seq_len)))
-    print(printable(f"The tokens are cached in {config.data.cache_folder()}."))
+        output.print(corpus.describe_packing(config.train.seq_len))
+    output.print(f"The tokens are cached in {config.data.cache_folder()}.")

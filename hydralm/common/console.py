@@ -1,5 +1,7 @@
 """Terminal output: a live bar on a terminal, and plain lines when piped."""
 
+import re
+import textwrap
 import time
 import unicodedata
 from collections.abc import Iterator
@@ -11,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-__all__ = ["console", "printable", "track"]
+__all__ = ["console", "output", "printable", "track"]
 
 # These do not print either, but emoji and some scripts are written with them.
 JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
@@ -28,15 +30,37 @@ def printable(text: str, keep: str = "\n\t") -> str:
     )
 
 
+def wrapped(line: str, width: int) -> str:
+    """Broken only at spaces, and under the text of a row such as "data    text". A long path stays whole."""
+    if len(line) <= width:
+        return line
+    label = re.match(r" *(?:\S+(?: \S+)* {2,})?", line)
+    indent = label.end() if label and label.end() <= width // 2 else 0
+    return textwrap.fill(
+        line, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
 class _Console(Console):
     """Names and paths come from users and from stored files, so every string is made printable."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
 
+    def print(self, *objects: Any, **options: Any) -> None:
+        """A terminal would break a long line at any character. A file or a pipe gets it whole."""
+        if self.is_terminal:
+            objects = tuple(self._wrapped(each) if isinstance(each, str) else each for each in objects)
+        super().print(*objects, **options)
+
+    def _wrapped(self, text: str) -> str:
+        return "\n".join(wrapped(line, self.width) for line in printable(text).split("\n"))
+
 
 # Markup is off because paths and config values may hold square brackets.
 console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+# For a command's result, which goes to standard output.
+output = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 SECONDS_BETWEEN_LINES = 10.0
 

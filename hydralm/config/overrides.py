@@ -6,12 +6,15 @@ accepts a mistyped key that starts with `+`, and rejects `1e9` for an integer.
 
 import dataclasses
 import difflib
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from importlib import resources
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, cast
 
 from hydra import compose, initialize_config_module
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override
 from hydra.errors import HydraException
@@ -19,15 +22,17 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hydralm.common.settings import SettingError, UnknownSetting, parse_settings, require
+from hydralm.config.presets import CONFIG_PACKAGE, preset_names
 from hydralm.config.quoting import quoted
 from hydralm.config.resolvers import register_resolvers
 from hydralm.config.schema import LENGTHS, LIMITS, RunConfig, require_at_most, with_changes
 from hydralm.model.config import KernelConfig
 from hydralm.model.registry import load_plugins
 
-CONFIG_PACKAGE = "hydralm.conf"
 # Under these, the keys are the user's letters and sets and the plugins' ops, which are checked later.
 OPEN_SECTIONS = ("model.mixers", "kernels.", "data.validation.")
+# The checks of these sections hold whatever a stored run adds to them.
+STANDALONE_SECTIONS = ("kernels", "compile", "train", "optim", "parallel", "checkpoint", "logger")
 
 ConfigStore.instance().store("schema", dataclasses.asdict(RunConfig()))
 register_resolvers()
@@ -59,9 +64,18 @@ def parse_overrides(arguments: Iterable[str]) -> list[Override]:
     return overrides
 
 
-def check_overrides(arguments: Iterable[str], *, sweeping: bool = False, own_presets: bool = False) -> None:
-    """Refuse unknown keys and presets before Hydra does: its advice would be to add `+`."""
-    presets = _presets()
+def check_overrides(
+    arguments: Iterable[str],
+    config_dir: Path | None = None,
+    *,
+    sweeping: bool = False,
+    own_presets: bool = False,
+) -> None:
+    """Refuse unknown keys and presets before Hydra does: its advice would be to add `+`.
+
+    `own_presets` says that Hydra looks in further places, so that only it knows the presets' names.
+    """
+    presets = preset_names(config_dir)
     settings = flatten(RunConfig())
     sections = {key.rsplit(".", depth)[0] for key in settings for depth in (1, 2, 3)} | {"data.validation"}
     for override in parse_overrides(arguments):
@@ -101,18 +115,8 @@ def _is_open(override: Override) -> bool:
     )
 
 
-def _presets() -> dict[str, list[str]]:
-    groups = [entry for entry in resources.files(CONFIG_PACKAGE).iterdir() if entry.is_dir()]
-    return {
-        group.name: sorted(
-            file.name.removesuffix(".yaml") for file in group.iterdir() if file.name.endswith(".yaml")
-        )
-        for group in groups
-    }
-
-
 def _unknown_key(key: str) -> SettingError:
-    known = [*flatten(RunConfig()), *_presets()]
+    known = [*flatten(RunConfig()), *preset_names()]
     section = key.rpartition(".")[0]
     siblings = [name for name in known if name.rpartition(".")[0] == section]
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
@@ -162,6 +166,34 @@ def is_overridden(key: str, overridden: Collection[str]) -> bool:
 
 def from_hydra(settings: DictConfig, arguments: Sequence[str]) -> RunConfig:
     """Its values are not checked yet: a run that resumes will replace the presets' with its own."""
+    return _with_corpus(_read(settings, arguments))
+
+
+def check_before_loading(settings: DictConfig, arguments: Sequence[str]) -> None:
+    """Refuse all that can be refused without PyTorch, which reading a stored run would import."""
+    config = _read(settings, arguments)
+    has_files = config.run_dir and any(Path(config.run_dir).expanduser().glob("*"))
+    if has_files or config.init_from or config.branch_from:
+        for section in STANDALONE_SECTIONS:
+            config.get(section).check()
+    else:
+        _with_corpus(config, "cpu").check()
+
+
+def _with_corpus(config: RunConfig, device: str | None = None) -> RunConfig:
+    """Decide `data=auto`. Its two corpora take the same settings, so a check may assume either device."""
+    if config.data.kind != "auto":
+        return config
+    on_gpu = False
+    if (device or config.device) != "cpu":
+        import torch
+
+        on_gpu = torch.cuda.is_available()
+    # A GPU would go through the standard library in a few seconds.
+    return with_changes(config, {"data.kind": "packages" if on_gpu else "stdlib"})
+
+
+def _read(settings: DictConfig, arguments: Sequence[str]) -> RunConfig:
     # A preset spells its pattern out from the depth.
     require_at_most("model.depth", OmegaConf.select(settings, "model.depth"), LIMITS["model.depth"])
     config, overridden = to_run_config(resolved(settings)), overridden_keys(arguments)
@@ -185,14 +217,36 @@ def from_hydra(settings: DictConfig, arguments: Sequence[str]) -> RunConfig:
     return config
 
 
-def load_config(arguments: Sequence[str] = ()) -> RunConfig:
-    """The config that `hydralm train` would make of these overrides."""
-    check_overrides(arguments)
+@contextmanager
+def searching(config_dir: Path | None) -> Iterator[None]:
+    """Set Hydra up for `composed`, with `config_dir` where its own --config-dir would put it."""
+    with initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
+        if config_dir is not None:
+            loader: Any = GlobalHydra.instance().config_loader()
+            path = loader.get_search_path()
+            path.prepend("command-line", f"file://{config_dir.resolve()}", anchor=SearchPathQuery("schema"))
+            loader.repository.initialize_sources(path)
+        yield
+
+
+def composed(
+    arguments: Iterable[str], name: str | None = "config", *, with_hydra: bool = False
+) -> DictConfig:
     try:
-        with initialize_config_module(CONFIG_PACKAGE, version_base="1.3"):
-            settings = compose("config", list(map(quoted, arguments)))
+        return compose(name, list(map(quoted, arguments)), return_hydra_config=with_hydra)
     except HydraException as error:
         raise SettingError(str(error).splitlines()[0]) from None
-    config = from_hydra(settings, arguments)
-    config.check()
-    return config
+
+
+def checked(settings: DictConfig, arguments: Sequence[str]) -> RunConfig:
+    """For a config that no stored run adds to."""
+    config = _read(settings, arguments)
+    _with_corpus(config, "cpu").check()
+    return _with_corpus(config)
+
+
+def load_config(arguments: Sequence[str] = (), config_dir: Path | None = None) -> RunConfig:
+    """The config that `hydralm train` would make of these overrides."""
+    check_overrides(arguments, config_dir)
+    with searching(config_dir):
+        return checked(composed(arguments), arguments)

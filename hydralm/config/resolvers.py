@@ -26,13 +26,6 @@ def blocks(cycle: str, depth: int) -> str:
     return (cycle * times(depth))[: 2 * times(depth)]
 
 
-def default_corpus(device: str) -> str:
-    """A GPU would go through the standard library in a few seconds."""
-    import torch
-
-    return "packages" if device != "cpu" and torch.cuda.is_available() else "stdlib"
-
-
 def register_resolvers() -> None:
-    for resolver in (times, multiple_of, blocks, default_corpus):
+    for resolver in (times, multiple_of, blocks):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)

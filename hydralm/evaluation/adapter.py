@@ -18,7 +18,7 @@ from hydralm.common.errors import UserError
 from hydralm.data import Tokenizer
 from hydralm.evaluation.likelihood import Request, likelihoods
 from hydralm.inference.decoder import Decoder
-from hydralm.inference.sampling import MAX_TOKENS, Sampling
+from hydralm.inference.options import MAX_TOKENS, Sampling
 from hydralm.inference.text import Continuation
 from hydralm.model.stack import HydraLM
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from hydralm.common.errors import UserError
 from hydralm.common.extras import require_extra
 from hydralm.common.files import to_json
-from hydralm.runs.source import Source
 
 if TYPE_CHECKING:
     from hydralm.model.stack import HydraLM
+    from hydralm.runs.source import Source
 
 PICTURES = (".png", ".svg", ".pdf")
 # The options that each benchmark takes.
@@ -68,7 +68,7 @@ def wants_benchmarks(options: argparse.Namespace) -> bool:
     return True
 
 
-def run_benchmarks(options: argparse.Namespace, source: Source, model: "HydraLM") -> str:
+def run_benchmarks(options: argparse.Namespace, source: "Source", model: "HydraLM") -> str:
     """What to print."""
     source.tokenizer.encode("")  # refuses a model that has only token ids
     results: dict[str, Any] = {"step": source.step}
@@ -82,7 +82,7 @@ def run_benchmarks(options: argparse.Namespace, source: Source, model: "HydraLM"
     return to_json(results, indent=2) if options.json else "\n".join(tables)
 
 
-def _run_tasks(options: argparse.Namespace, source: Source, model: "HydraLM") -> tuple[Any, str]:
+def _run_tasks(options: argparse.Namespace, source: "Source", model: "HydraLM") -> tuple[Any, str]:
     from hydralm.evaluation import harness
     from hydralm.evaluation.adapter import HarnessLM
 
@@ -94,7 +94,7 @@ def _run_tasks(options: argparse.Namespace, source: Source, model: "HydraLM") ->
     return scores, harness.describe(scores)
 
 
-def _run_needle(options: argparse.Namespace, source: Source, model: "HydraLM") -> tuple[Any, str]:
+def _run_needle(options: argparse.Namespace, source: "Source", model: "HydraLM") -> tuple[Any, str]:
     from hydralm.evaluation import needle
     from hydralm.evaluation.heat_map import heat_map
 

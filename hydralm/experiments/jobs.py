@@ -1,6 +1,5 @@
 """A job's folder: a run folder that is found by its settings, and that records even a failure to start."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hydralm.common.errors import UserError
-from hydralm.common.files import require_known_format, to_json, write_atomically
+from hydralm.common.files import digest, require_known_format, to_json, write_atomically
 from hydralm.common.version import __version__
 from hydralm.runs.folder import COMPLETE, RunFolder
 
@@ -24,10 +23,6 @@ BOOKKEEPING = (
     "logger.group",
     "train.take_turns",
 )
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 
 class Job(RunFolder):

@@ -1,46 +1,21 @@
-"""What `generate`, `eval` and `export` share: a trained model's folder, and KEY=VALUE overrides."""
+"""What `generate`, `eval` and `export` share: the text that their overrides name, and a full GPU."""
 
-import argparse
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from hydralm.common.console import console
 from hydralm.common.errors import UserError
-from hydralm.common.settings import SettingError, require
-from hydralm.config.overrides import load_config, overridden_keys
+from hydralm.common.settings import require
+from hydralm.config.overrides import overridden_keys
 from hydralm.config.schema import RunConfig, with_changes
 from hydralm.data import DataConfig, prepare
 from hydralm.data.validation import ValidationSets
 from hydralm.runs.resume import corpus_overrides, validation_sets
 from hydralm.runs.source import Source
 
-MODEL_KEYS = ("device", "kernels", "plugins")
-CORPUS_KEYS = ("data", "eval.tokens", "eval.sampling")
 NAMING_A_CORPUS = {"data", "data.kind", "data.path", "data.blend"}
-
-
-def new_parser(command: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"hydralm {command}", description=description)
-    parser.add_argument("run", metavar="RUN", help="the folder of a run, a checkpoint or an export")
-    return parser
-
-
-def parse(
-    parser: argparse.ArgumentParser, arguments: Sequence[str], keys: Collection[str]
-) -> tuple[argparse.Namespace, RunConfig]:
-    """The options, and the config that the overrides make. Only `keys` and the keys under them may be set."""
-    allowed = ", ".join(keys)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"as for train: {allowed}")
-    options = parser.parse_intermixed_args(arguments)
-    for override in options.overrides:
-        if "=" not in override:
-            parser.error(f"{override!r} is neither an option nor KEY=VALUE")
-    for key in sorted(overridden_keys(options.overrides)):
-        if key not in keys and key.partition(".")[0] not in keys:
-            raise SettingError(f"{key} has no effect on `{parser.prog}`, which takes: {allowed}.")
-    return options, load_config(options.overrides)
 
 
 def held_out_text(source: Source, config: RunConfig, overrides: Sequence[str]) -> ValidationSets:

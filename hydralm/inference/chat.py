@@ -7,8 +7,8 @@ from typing import Any
 from hydralm.data import Tokenizer
 from hydralm.data.chat_format import ChatFormat
 from hydralm.inference.decoder import CACHE_MULTIPLE, Decoder
+from hydralm.inference.options import MAX_TOKENS, Sampling, check_max_tokens
 from hydralm.inference.prompts import require_utf8
-from hydralm.inference.sampling import MAX_TOKENS, Sampling, check_max_tokens
 from hydralm.inference.text import DEFAULT_SAMPLING, Continuation
 from hydralm.model.stack import HydraLM
 

@@ -10,8 +10,9 @@ import torch
 from hydralm.common.settings import require
 from hydralm.data import Tokenizer
 from hydralm.inference.decoder import Decoder
+from hydralm.inference.options import MAX_TOKENS, Sampling, check_max_tokens
 from hydralm.inference.prompts import UNFINISHED_CHARACTER, Prompt, encode_prompt
-from hydralm.inference.sampling import MAX_TOKENS, ConstrainedSampling, Sampling, check_max_tokens
+from hydralm.inference.sampling import ConstrainedSampling
 from hydralm.model.stack import HydraLM
 
 DEFAULT_SAMPLING = Sampling()

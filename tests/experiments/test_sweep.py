@@ -164,6 +164,8 @@ def test_a_job_that_submitit_runs_is_recorded_and_counted(monkeypatch):
     pytest.importorskip("submitit")
     monkeypatch.setenv("PYTHONPATH", str(CONF.parents[1]), prepend=os.pathsep)
     overrides = ["model.mamba.rank=3"]  # a job that ends at once, since its process is slow enough to start
+    SWEEP.mkdir()
+    (SWEEP / "notes.txt").touch()  # in a used folder, which may hold a stored model, only the job checks it
     assert sweep("hydra/launcher=submitit_local", *overrides) == 1
     (job,) = jobs_in(SWEEP)
     assert "model.mamba.rank=3" in json.loads(job.summary.read_text())["error"]

@@ -16,7 +16,7 @@ from hydralm.runs.folder import RunFolder
 # Children are forked from a server that has done the slow imports once.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    [__name__, "hydralm.commands.train", "hydralm.training.launch", "torch._dynamo"]
+    [__name__, "hydralm.experiments.sweep", "hydralm.training.launch", "torch._dynamo"]
 )
 
 WORDS = "the a cat dog bird sees hears chases small old red runs sleeps and then near river hill".split()  # noqa: SIM905

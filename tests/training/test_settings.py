@@ -5,6 +5,7 @@ from dataclasses import FrozenInstanceError
 import pytest
 import torch
 
+import hydralm
 from hydralm.cli import main
 from hydralm.common.settings import SettingError
 from hydralm.config.defaults import Plan, with_defaults
@@ -77,7 +78,8 @@ def test_a_mistake_is_named_and_nothing_is_written(arguments, message, tmp_path,
         )
     printed = capsys.readouterr().err
     assert stopped.value.code == 1
-    assert message in printed and printed.count("\n") == 1
+    *greeting, error = printed.splitlines()
+    assert message in error and greeting in ([], [f"Starting hydralm {hydralm.__version__}."])
     assert not list(tmp_path.iterdir())
 
 
