@@ -1,3 +1,6 @@
+# @package _global_
 # Conversations: `messages`, ShareGPT or prompt/completion records. Only the assistant's tokens are scored.
-kind: chat
-path: null  # a file, a folder, a glob or a data set on the hub
+data:
+  kind: chat
+  path: null  # a file, a folder, a glob or a data set on the hub
+eval: {sample: false}  # the closing sample has no question to answer

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -23,6 +24,7 @@ from hydralm.inference.text import Continuation
 from hydralm.model.stack import HydraLM
 
 PROMPTS_AT_ONCE = 32
+TEXTS_AT_ONCE = 1024
 
 
 class Generation(NamedTuple):
@@ -63,6 +65,7 @@ class HarnessLM(TemplateLM):
         # The harness takes an attribute named `tokenizer` for one of transformers'.
         self._model, self._tokenizer, self.max_length = model, tokenizer, max_length
         self.truncated = 0  # how many requests lost the start of their context
+        self._encoded: dict[str, np.ndarray] = {}
 
     @property
     def eot_token_id(self) -> int:
@@ -70,10 +73,19 @@ class HarnessLM(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         start = [] if add_special_tokens is False else [self._tokenizer.eod]
-        return start + self._tokenizer.encode(string)
+        known = self._encoded.get(string)
+        return start + (self._tokenizer.encode(string) if known is None else known.tolist())
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        return super().loglikelihood(requests, disable_tqdm=True)
+        """The harness encodes one text at a time, which takes longer than scoring them on a GPU does."""
+        pairs = (request.args for request in requests)
+        texts = list({text for context, answer in pairs for text in (context.rstrip(), context + answer)})
+        for first in range(0, len(texts), TEXTS_AT_ONCE):
+            batch = texts[first : first + TEXTS_AT_ONCE]
+            self._encoded.update(zip(batch, self._tokenizer.encode_batch(batch), strict=True))
+        results = super().loglikelihood(requests, disable_tqdm=True)
+        self._encoded.clear()
+        return results
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         fitted = []

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,7 +56,7 @@ def likelihoods(model: HydraLM, requests: Sequence[Request]) -> list[Likelihood]
                 tokens += padding
                 doc_ids += padding
             targets = [token for index in indices for token in requests[index].continuation]
-            grid = torch.tensor([tokens, doc_ids]).view(2, -1, length)
+            grid = torch.from_numpy(np.array([tokens, doc_ids])).view(2, -1, length)
             scores = _score(model, grid[0], grid[1], positions, targets)
             counts = [len(requests[index].continuation) for index in indices]
             for index, part in zip(indices, scores.split(counts), strict=True):
