@@ -29,17 +29,18 @@ def loss_and_gradients(
     weight: Tensor,
     targets: Tensor,
     loss: Tensor,
+    factors: Tensor,
     gradients: tuple[Tensor, Tensor] | None,
     cap: float | None,
 ) -> None:
-    """Fill `loss` and, if given, the gradients of hidden and (in fp32) of weight."""
+    """Fill `loss` and any `gradients`. That of hidden still lacks its rows' `factors`; weight's is fp32."""
     hidden, weight, targets = hidden.contiguous(), weight.to(hidden.dtype).contiguous(), targets.contiguous()
     (tokens, width), vocabulary = hidden.shape, len(weight)
     tiles = triton.cdiv(vocabulary, TILE)
     chunk_size = TILE * max(1, min(LOGITS_PER_CHUNK // (tiles * TILE**2), triton.cdiv(tokens, TILE)))
     scratch, normalised = hidden.new_empty(chunk_size, tiles * TILE), hidden.new_empty(chunk_size, width)
     partial_sums = hidden.new_empty(chunk_size, tiles, 2, dtype=torch.float32)
-    losses, factors = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(2))
+    losses = torch.empty_like(factors)
     widen = {} if hidden.dtype == torch.float32 else {"out_dtype": torch.float32}
     constants: dict[str, Any] = {"VOCABULARY": vocabulary, "WIDTH": width, "TILE": TILE, "CAP": cap}
     constants["ROUGH"] = hidden.dtype == torch.bfloat16
@@ -59,10 +60,8 @@ def loss_and_gradients(
             product: Any = partial(torch.addmm, d_weight) if start else torch.mm
             product(d_logits.T, normalised[:count], out=d_weight, **widen)
     torch.sum(losses, dim=0, out=loss)
-    if gradients:
-        gradients[0].mul_(factors[:, None])
-        if not tokens:
-            gradients[1].zero_()
+    if gradients and not tokens:
+        gradients[1].zero_()
 
 
 def _exponentiate(

@@ -43,34 +43,36 @@ def head_cross_entropy(
 @on_operands_gpu
 def _chunked(
     hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool, cap: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     from hydralm.kernels.loss.chunked import loss_and_gradients
 
-    loss, d_hidden, d_weight = outputs = _empty_outputs(hidden, weight, targets, with_gradients, cap)
-    loss_and_gradients(hidden, weight, targets, loss, (d_hidden, d_weight) if with_gradients else None, cap)
+    loss, factors, d_hidden, d_weight = outputs = _empty_outputs(hidden, weight, targets, with_gradients, cap)
+    gradients = (d_hidden, d_weight) if with_gradients else None
+    loss_and_gradients(hidden, weight, targets, loss, factors, gradients, cap)
     return outputs
 
 
 @_chunked.register_fake
 def _empty_outputs(
     hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool, cap: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return (
         hidden.new_empty((), dtype=torch.float32),
+        hidden.new_empty(len(hidden), dtype=torch.float32),
         hidden.new_empty(hidden.shape if with_gradients else (0,)),
         weight.new_empty(weight.shape if with_gradients else (0,), dtype=torch.float32),
     )
 
 
-def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _scale_gradients(ctx: Any, d_loss: Tensor, *unused: None) -> tuple[Tensor | None, ...]:
-    d_hidden, d_weight = ctx.saved_tensors
-    return d_hidden * d_loss, d_weight * d_loss, None, None, None
+    factors, d_hidden, d_weight = ctx.saved_tensors
+    return (d_hidden * (factors * d_loss)[:, None]).to(d_hidden.dtype), d_weight * d_loss, None, None, None
 
 
 _chunked.register_autograd(_scale_gradients, setup_context=_save_gradients)
