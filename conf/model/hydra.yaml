@@ -12,6 +12,7 @@ embedding:
   ngram_orders: [2, 3, 4]
   ngram_rows: 131072
   ngram_width: 64
+  match_window: 2048
 mamba: {rank: 1, state_size: 64, head_dim: 64, expand: 1}
 m2rnn:
   heads: ${times:0.0625,${..width}}
