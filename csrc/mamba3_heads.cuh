@@ -10,7 +10,7 @@
 
 // Each head's gradient goes straight to memory, and `mamba3_sum_heads` also sums it over the tokens.
 struct HeadSums {
-    __device__ void open() {}
+    __device__ void open(const Place&) {}
     __device__ void wait_for_room() {}
     __device__ void add(uint4* of_chunk, int step, uint4 pairs) { __stcs(of_chunk + step * THREADS + threadIdx.x, pairs); }
     __device__ void sum(const Operands&, const Place&, int, int) {}
@@ -30,10 +30,13 @@ struct HeadSums {
 
     __device__ static int step_of(int slot) { return slot / CLUSTER * CLUSTER + cluster_rank(); }
 
-    __device__ void open() {
+    __device__ void expect_chunk(const Place& at) { in_one_thread_of(at.warp == 0, [&] { landed.arrive_expecting(sizeof(slots)); }); }
+
+    __device__ void open(const Place& at) {
         UNROLLED(i, KEY_STEPS / 4) d_biases[i][threadIdx.x] = {};
-        if (threadIdx.x == 0) landed.expect_arrivals(1), landed.arrive_expecting(sizeof(slots)), publish_barriers();
-        __syncwarp();
+        in_one_thread_of(at.warp == 0, [&] { landed.expect_arrivals(1), publish_barriers(); });
+        __syncthreads();
+        expect_chunk(at);
         arrive_in_cluster();
     }
 
@@ -68,8 +71,7 @@ struct HeadSums {
             float4& total = d_biases[i][threadIdx.x];
             total = {total.x + (a[0] + a[2]), total.y + (a[1] + a[3]), total.z + (b[0] + b[2]), total.w + (b[1] + b[3])};
         }
-        if (threadIdx.x == 0) landed.arrive_expecting(sizeof(slots));
-        __syncwarp();
+        expect_chunk(at);
         arrive_in_cluster_relaxed();
     }
 

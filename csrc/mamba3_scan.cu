@@ -357,7 +357,7 @@ mamba3_scan(const __grid_constant__ Operands x) {
     if (starts_scan) state.store(first_edge);
     s.parameters.fill(x, at);
     GainGradients d_gains = {};
-    s.head_sums.open();
+    s.head_sums.open(at);
     __syncthreads();
 
     for (int parity = 0; chunk >= 0; parity ^= 1) {
@@ -366,8 +366,8 @@ mamba3_scan(const __grid_constant__ Operands x) {
         if (BACKWARD && closes_segment) state.turn<false>(x, at, segment);
         Chunk work = {s, x, at, chunk, next, parity, chunk == (BACKWARD ? last : first)};
         work.advance(state);
-        work.finish_values(state, d_gains);
         work.sum_previous();
+        work.finish_values(state, d_gains);
         if (GRADIENTS) work.find_key_gradient(d_gains);
         else work.store_values();
         if (!BACKWARD && closes_segment) state.turn<true>(x, at, segment);

@@ -67,12 +67,13 @@ class Variant(NamedTuple):
     normalize: bool
     wide_angles: bool
     cluster: int = 1  # how many heads sum their dq and dk on the chip
+    most_blocks: int = 3  # on a multiprocessor; with fewer, each has more registers
 
     @property
     def blocks(self) -> int:
         """How many blocks of a scan fit a multiprocessor. At rank 1 the turns take the most room."""
         if self.state_size == SIDE:
-            return 2 if self.normalize or (self.rank == 1 and self.turning == SIDE) else 3
+            return 2 if self.normalize or (self.rank == 1 and self.turning == SIDE) else self.most_blocks
         return 1 if self.rank == 1 and self.turning > SIDE else 2
 
     def sources(self) -> list[tuple[str, dict[str, int]]]:
@@ -169,11 +170,12 @@ class Scans:
         tiles = plan.rank, 2 * plan.half, plan.turning, pairing == "half", plan.segment
         self.cluster = cluster_for(plan.heads // plan.groups, *tiles[:3], plan.normalize)
         variant = Variant(*tiles, self.gated, plan.normalize, wide, self.cluster)
+        multiprocessors = gpu_of(v.device).multiprocessors
+        # With a whole row on each multiprocessor, a third block gains less than the cuts cost.
+        if variant.blocks > 2 and multiprocessors < self.lanes <= 2 * multiprocessors:
+            variant = variant._replace(most_blocks=2)
         self.kernels, self.shared_bytes = _load(variant, v.device), shared_bytes(variant.blocks)
-        blocks, multiprocessors = variant.blocks, gpu_of(v.device).multiprocessors
-        if multiprocessors < self.lanes <= 2 * multiprocessors:
-            blocks = min(blocks, 2)  # with a whole row on each, a third block gains less than the cuts cost
-        self.span = span_for(self.lanes, self.segments, blocks * multiprocessors)
+        self.span = span_for(self.lanes, self.segments, variant.blocks * multiprocessors)
         self.parts = -(-self.segments // self.span)
 
         self.operands = _Operands(

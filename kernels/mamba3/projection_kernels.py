@@ -12,8 +12,6 @@ from torch import Tensor
 
 from hydralm.kernels.mamba3.projection import Layout
 
-BLOCK = 32
-
 
 @triton.jit
 def _rates(raw: tl.tensor, dt_bias: tl.tensor, mask: tl.tensor, HEADS: tl.constexpr) -> Any:
@@ -111,17 +109,22 @@ def mamba3_projection_gradient(
             )
 
 
+def _block(layout: Layout) -> int:
+    """With many heads, the sum of their angles' gradients is the longest task, so it gets fewer tokens."""
+    return 16 if layout.heads > 16 else 32
+
+
 def empty_sums(projected: Tensor, layout: Layout) -> Tensor:
-    blocks = triton.cdiv(projected.shape[0] * projected.shape[1], BLOCK)
+    blocks = triton.cdiv(projected.shape[0] * projected.shape[1], _block(layout))
     return projected.new_empty(blocks, 2 * layout.key_width + layout.heads, dtype=torch.float32)
 
 
 def launch(kernel: Any, layout: Layout, projected: Tensor, *tensors: Tensor) -> None:
     batch, length, columns = projected.shape
-    rows = layout.rank * layout.groups
-    kernel[(triton.cdiv(batch * length, BLOCK) * (2 * rows + 1),)](
+    rows, block = layout.rank * layout.groups, _block(layout)
+    kernel[(triton.cdiv(batch * length, block) * (2 * rows + 1),)](
         *(x.contiguous() for x in (projected, *tensors)),
         batch * length, length, layout.min_decay_rate, layout.eps,
         columns, 2 * layout.heads * layout.head_dim, rows, layout.state_size,
-        layout.heads, triton.next_power_of_2(layout.heads), layout.angles, BLOCK,
+        layout.heads, triton.next_power_of_2(layout.heads), layout.angles, block,
     )  # fmt: skip

@@ -78,6 +78,7 @@ def test_every_size_of_tile(rank, state_size, turning):
         {"rank": 2, "groups": 2, "norm": True, "angles": 64, "shared_angles": True},
         {"state_size": 64, "angles": 16, "shared_angles": True, "norm": True, "gate": False},
         {"state_size": 64, "angles": 16, "shared_angles": True, "rank": 1, "pairing": "adjacent"},
+        {"state_size": 64, "angles": 16, "rank": 1, "pairing": "adjacent", "batch": 24, "length": 600},
     ],
     ids=str,
 )
