@@ -56,7 +56,7 @@ def forward(inputs: Inputs, checkpoints: Tensor | None, y: Tensor | None = None)
     inputs = _readable(inputs)
     y, state = inputs.v.new_empty(inputs.v.shape) if y is None else y, _empty_state(inputs)
     y_view = struct(*_view(y, inputs))
-    _launch("m2rnn_forward", inputs, checkpoints, False, inputs.initial_state, y_view, state)
+    _launch("m2rnn_forward", inputs, checkpoints, False, _dense(inputs.initial_state), y_view, state)
     return y, state
 
 
@@ -123,7 +123,7 @@ def _dense(x: Tensor | None) -> Tensor | None:
 
 def _readable(inputs: Inputs) -> Inputs:
     q, k, v = (readable(x, 2) for x in inputs[:3])
-    return Inputs(q, k, v, inputs.f, inputs.weight.contiguous(), _dense(inputs.initial_state), inputs.doc_ids)
+    return inputs._replace(q=q, k=k, v=v, weight=inputs.weight.contiguous())
 
 
 def _view(x: Tensor, inputs: Inputs) -> Fields:

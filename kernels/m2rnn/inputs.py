@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
     v: Tensor  # [batch, length, heads, V]
     f: Tensor  # [batch, length, heads]
     weight: Tensor  # [heads, V, V]
-    initial_state: Tensor | None  # [batch, heads, K, V]; the cuda backend takes None for zeros
+    initial_state: Tensor  # [batch, heads, K, V]
     doc_ids: Tensor | None  # [batch, length], int32
 
     @property

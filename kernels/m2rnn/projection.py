@@ -122,7 +122,8 @@ def _backward(
 
 def _operands(qkv: Tensor, f: Tensor, own: Parameters, doc_ids: Tensor | None, layout: Layout) -> Inputs:
     q, k, v = layout.by_head(qkv)
-    return Inputs(q, k, v, f, own.weight, None, doc_ids)
+    # The CUDA kernels, unlike the reference, take no initial state for zeros.
+    return Inputs(q, k, v, f, own.weight, None, doc_ids)  # type: ignore[arg-type]
 
 
 def _launch_decay(name: str, x: Tensor, own: Parameters, *arguments: object) -> None:
