@@ -1,7 +1,7 @@
 """What one rank holds and does, in a fake process group. test_parallel.py has real ranks."""
 
 import math
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -15,13 +15,14 @@ from hydralm.model.forward_only import forward_only
 from hydralm.model.regions import compile_model
 from hydralm.model.roles import roles_of
 from hydralm.model.stack import HydraLM, meta_model
-from hydralm.parallel import capacity
+from hydralm.parallel import capacity, collectives
 from hydralm.parallel.buckets import plan_buckets
 from hydralm.parallel.layout import Layout, plan_layout
 from hydralm.parallel.sharding import materialise
 from hydralm.parallel.world import World, join_world
-from hydralm.training.trainer import Trainer
+from hydralm.training.trainer import Trainer, build_trainer
 from tests.support.models import EVERY_PART, random_batch, tiny_config
+from tests.support.numerics import assert_close
 
 CPU = torch.device("cpu")
 ROWS, SEQ_LEN = 2, 32
@@ -36,8 +37,8 @@ def trainer_in(world, *overrides, dtype=torch.float32):
 
 
 @contextmanager
-def rank_of(ranks, *overrides, **options):
-    with fake_world(ranks), join_world(CPU) as world:
+def rank_of(ranks, *overrides, device=CPU, **options):
+    with fake_world(ranks), join_world(device) as world:
         yield trainer_in(world, *overrides, **options)
 
 
@@ -126,3 +127,64 @@ def test_a_forward_pass_outside_a_step_drops_no_token_and_every_capacity_shares_
             mixer.experts.exchange_capacity = ROWS * SEQ_LEN
         assert torch.equal(model.loss(*batch[:3])[0], loss)
         assert compiled_graphs() - before == 3  # the embedding, the layers and the head
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_the_kernels_pass_over_the_padding(backend):
+    sizes = ["model.pattern=E", "model.width=256", "model.moe.width=128", "model.moe.experts=16"]
+    results = []
+    for name in (backend, "torch"):
+        overrides = [*EXPERTS[1:], *sizes, f"kernels.experts={name}"]
+        with rank_of(4, *overrides, device=torch.device("cuda"), dtype=torch.bfloat16) as trainer:
+            bank = trainer.model.mixers[0].experts
+            bank.exchange_capacity = ROWS * 512  # about half of it is padding
+            x = (
+                torch.randn(ROWS * 512, 256, generator=torch.manual_seed(0))
+                .cuda()
+                .bfloat16()
+                .requires_grad_()
+            )
+            gates, expert_ids = x.detach()[:, :16].float().softmax(1).topk(2)
+            y = bank(x, expert_ids, gates.requires_grad_())
+            y.backward(x.detach())
+            results.append([y.detach(), x.grad, gates.grad, *bank.totals])
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected, 2e-2)
+
+
+def gradients_on_gpu(ranks, *overrides):
+    """Those of hydra_small's third step, which replays any CUDA graphs. 0 ranks is a plain process."""
+    steady = ["model=hydra_small", "model.init.output_scale=1", "optim.lr=1e-12", "train.seq_len=512"]
+    config = load_config([*steady, f"train.batch_size={ROWS * (ranks or 1)}", *overrides])
+    batch = random_batch(ROWS, 512, device=CPU)
+    with fake_world(ranks) if ranks else nullcontext(), join_world(torch.device("cuda", 0)) as world:
+        config = with_defaults(config, world.device, world.size)
+        model = meta_model(config.model, config.kernels, world.device)
+        trainer = build_trainer(model, config, plan_layout(config, world.size), world)
+        with mock.patch.object(collectives, "gather_chunks_"):  # the fake one would spoil the weights
+            for _ in range(3):
+                trainer.step(batch)
+        return {name: share.values.grad.clone() for name, share in trainer.parallel.shares.items()}
+
+
+def assert_same_gradients(got, expected):
+    assert got.keys() == expected.keys()
+    largest = max(grad.norm() for grad in expected.values())
+    for name, grad in expected.items():
+        if grad.norm() > 1e-3 * largest:  # the others are mostly rounding error
+            assert_close(got[name], grad, 2e-2, name)
+
+
+@pytest.mark.gpu
+def test_every_kernel_takes_the_bf16_matrices_of_fsdp():
+    assert_same_gradients(
+        gradients_on_gpu(1, "compile=none", "parallel.shard=all"), gradients_on_gpu(0, "compile=none")
+    )
+
+
+@pytest.mark.gpu
+def test_the_compiled_exchange_gives_the_gradients_of_the_eager_one():
+    overrides = ["model.pattern=E", "parallel.shard=optimizer", "parallel.ep=4"]
+    eager = gradients_on_gpu(4, *overrides, "compile=none", "compile.cuda_graphs=false")
+    assert_same_gradients(gradients_on_gpu(4, *overrides, "compile=regional"), eager)
