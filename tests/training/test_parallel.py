@@ -37,7 +37,8 @@ MODELS = {
         "model.streams.sinkhorn_iterations=2",
     ],
     "bf16": ["model.pattern=*E", "model.moe.weights=bf16", "model.moe.balance=aux_loss"],
-    "parts": list(EVERY_PART),
+    # Without MXFP4, whose codes can flip when sums are taken in another order.
+    "parts": [*EVERY_PART, "model.moe.weights=bf16", "+model.mixers.F.weights=bf16"],
     "delayed": ["model.pattern=E", "model.moe.quantise_from_step=2"],
     "frozen": ["model.pattern=*E", "model.moe.weights=mxfp4_frozen", "init_from={home}/bf16"],
 }
