@@ -33,7 +33,7 @@ def find_regions(model: HydraLM) -> dict[str, list[nn.Module]]:
 def compile_model(model: HydraLM, mode: str, backend: str = "inductor") -> None:
     """`regional` makes one graph per region, which every member runs with its own weights.
 
-    A graph break is an error, except around a module that says it `waits_for_host`.
+    A graph break is an error.
     """
     if mode == "none":
         return
@@ -48,9 +48,8 @@ def compile_model(model: HydraLM, mode: str, backend: str = "inductor") -> None:
         return
     for members in find_regions(model).values():
         for member in members:
-            breaks = any(getattr(module, "waits_for_host", False) for module in member.modules())
             # Compiling `forward` and not the module keeps hooks, such as FSDP's, out of the graph.
-            member.forward = compiled(member.forward, fullgraph=not breaks)  # type: ignore[method-assign]
+            member.forward = compiled(member.forward)  # type: ignore[method-assign]
 
 
 def checkpoint_activations(model: HydraLM, names: Collection[str]) -> None:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Train on several nodes, and go back into the queue on pre-emption or at the time limit.
-#   sbatch --nodes 4 scripts/train.slurm model=hydra_large parallel.ep=8 parallel.shard=node
+#   sbatch --nodes 4 scripts/train.slurm model=hydra_large parallel.ep=8
 # Submit it with hydralm's environment active, from a folder that every node can see.
 # It takes all of each node's memory, and the ranks have the 300 s after Slurm's warning to save in.
 #SBATCH --job-name=hydralm

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
@@ -14,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from hydralm.common.torch_internals import overlap_collectives
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.linear import Linear
+from hydralm.model.megatron import parallel_state
 from hydralm.model.roles import roles_of
 from hydralm.model.stack import HydraLM
 from hydralm.model.sublayer import mixer_of

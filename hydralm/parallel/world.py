@@ -139,7 +139,7 @@ def _own_gpu() -> torch.device:
 
 
 def _leave() -> None:
-    from megatron.core import parallel_state
+    from hydralm.model.megatron import parallel_state
 
     gc.collect()  # NCCL waits for every CUDA graph that holds one of its collectives to be freed
     dist.barrier(group=host_group())
