@@ -28,7 +28,7 @@ ENTRY = re.compile(
 def quoted(argument: str) -> str:
     """KEY=VALUE, unchanged unless Hydra would not hand a text setting the value as it was typed."""
     key, _, value = argument.partition("=")
-    hint = functools.reduce(_member, key.lstrip("+").split("."), RunConfig)
+    hint: Any = functools.reduce(_member, key.lstrip("+").split("."), RunConfig)
     if not value or hint is None:
         return argument
     if hint is SourceConfig and not value.startswith("{"):  # a validation set, given by its path alone

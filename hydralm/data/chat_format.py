@@ -58,7 +58,8 @@ class ChatFormat:
         self._template = Template(tokenizer.chat_template, self._eod_name)
         self._ids = {name: token for token, name in tokenizer.special_tokens.items()}
         self._ids[self._eod_name] = tokenizer.eod
-        self._strip_left, self._strip_right = map(tokenizer.tokens_that_strip, ("lstrip", "rstrip"))
+        self._strip_left = tokenizer.tokens_that_strip("lstrip")
+        self._strip_right = tokenizer.tokens_that_strip("rstrip")
         tokens = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True)))
         marks = ANSWER_START + ANSWER_END
         self._to_escape = re.compile(f"(?={tokens}|[{_ESCAPE}{marks}])")

@@ -64,6 +64,7 @@ class RowOrder:
         self._store = store
         # Two epochs, since a batch can straddle them.
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
+        self._unread: TokenStream | None
         self._first_epoch, self._unread = RowOrder(store, earlier)._left_over() if earlier else (0, None)
 
     def row(self, index: int) -> tuple[TokenStream, int, int]:

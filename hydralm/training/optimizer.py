@@ -30,7 +30,7 @@ class Optimizer:
         self.clip_norm = config.clip_norm
         self._world = world
         self._shares = shares
-        self._grads = [share.values.grad for share in shares.values()]
+        self._grads: list[Any] = [share.values.grad for share in shares.values()]
         # Each copy of a gradient counts for its part of the norm.
         self._norm_weights = torch.tensor(
             [1 / share.copies for share in shares.values()], device=world.device

@@ -124,8 +124,10 @@ def activate(
 ) -> list[Tensor]:
     from hydralm.kernels.experts import passes
 
-    inputs = (*map(_aligned, (x, expert_ids, gates)), _weights(gate_up, gate_up_scales))
-    return passes.activate(*inputs, kernels, keep=True).tensors()
+    x, expert_ids, gates = map(_aligned, (x, expert_ids, gates))
+    return passes.activate(
+        x, expert_ids, gates, _weights(gate_up, gate_up_scales), kernels, keep=True
+    ).tensors()
 
 
 @torch.library.custom_op("hydralm::experts_backward", mutates_args=())
