@@ -13,6 +13,7 @@ __device__ inline bool elected() {
 
 // One arrival for the whole warp. It is predicated, because a branch would get in the way of interleaving.
 __device__ inline void arrive_as_warp(Barrier& barrier, int condition = true) {
+    __syncwarp();  // which orders the other lanes' reads before the arrival
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; setp.ne.and.b32 p, %1, 0, p; @p mbarrier.arrive.shared.b64 _, [%0]; }"
                  ::"r"(shared_address(&barrier)), "r"(condition) : "memory");
 }
