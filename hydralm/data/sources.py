@@ -52,7 +52,7 @@ class TextSource(ABC):
     @property
     def size(self) -> int | None:
         """The bytes that `read` reports in all, if they are known."""
-        return sum(file.stat().st_size for file in self.files)
+        return sum(size for _, size, *_ in self._versions)
 
     def read(self, advance: Callable[[float], None]) -> Generator[str, None, None]:
         self.skipped = Counter()

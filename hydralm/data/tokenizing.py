@@ -1,14 +1,13 @@
 """Turning a source of text into a cache entry of tokens, a batch at a time."""
 
 import hashlib
+import math
 import os
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,36 +15,22 @@ from hydralm.common.console import track
 from hydralm.common.files import checksum
 from hydralm.data.cache import Cache, Facts, digest
 from hydralm.data.chat_format import ChatFormat
+from hydralm.data.encoding import Batches, encode_conversations, encode_texts, in_processes, in_threads
 from hydralm.data.indexed import IndexedFile, token_type, write_index
-from hydralm.data.readers.conversations import Conversation
 from hydralm.data.sources import TextSource
-from hydralm.data.split import KEY_TYPE, text_key
+from hydralm.data.split import KEY_TYPE
 from hydralm.data.store import COUNTS_FILE, Shard, TokenStore
 from hydralm.data.tokenizer import Tokenizer
 
 _PREFIX = "tokens"
 _KEYS_FILE = "keys.u64"
 _SCORED_FILE = "scored.u8"
-_BATCH_CHARACTERS = min(os.cpu_count() or 1, 32) * 500_000
+_CORES = min(len(os.sched_getaffinity(0)), 32)
+_BATCH_CHARACTERS = 500_000  # for each core
+# With less text or fewer cores, processes would not repay their start.
+_MANY_BYTES, _MANY_CORES = 50_000_000, 4
 # What a document costs in memory beside its text, in characters: it keeps batches of tiny ones small.
 _DOCUMENT_OVERHEAD = 100
-
-
-class _Encoded(NamedTuple):
-    tokens: np.ndarray  # end to end, with eod after each document
-    lengths: np.ndarray
-    keys: np.ndarray
-    scored: np.ndarray | None = None  # of conversations, which need not end with eod
-
-    def cut(self, limit: int, eod: int) -> "_Encoded":
-        """The first `limit` tokens, of which the last ends a document. A conversation is kept whole."""
-        ends = np.cumsum(self.lengths)
-        count = int(ends.searchsorted(limit)) + 1
-        if self.scored is not None:
-            end = ends[count - 1]
-            return _Encoded(self.tokens[:end], self.lengths[:count], self.keys[:count], self.scored[:end])
-        lengths = np.diff(np.minimum(ends[:count], limit), prepend=0)
-        return _Encoded(np.append(self.tokens[: limit - 1], eod), lengths, self.keys[:count])
 
 
 def tokenize(
@@ -92,20 +77,16 @@ def _write_entry(source: TextSource, tokenizer: Tokenizer, entry: Path) -> Facts
     return {"source": source.name, "content": content, "skipped": dict(source.skipped)}
 
 
-def _encode_source(source: TextSource, tokenizer: Tokenizer) -> Generator[_Encoded, None, None]:
+def _encode_source(source: TextSource, tokenizer: Tokenizer) -> Batches:
     limit = source.config.max_tokens
     size = source.size if limit is None else None  # progress is in bytes if this is known, else in tokens
     total = 0
-    encode = partial(_encode, tokenizer)
-    if source.is_chat:
-        chat = ChatFormat(tokenizer)
-        chat.warn_if_endless()
-        encode = partial(_encode_conversations, chat)
     with (
         track(f"Tokenising {source.name}", size or limit) as advance,
         closing(source.read(advance if size else lambda _: None)) as texts,
+        closing(_encode(source, texts, tokenizer)) as batches,
     ):
-        for batch in _encode_while_reading(_batches(texts, limit), encode):
+        for batch in batches:
             if limit is not None and total + len(batch.tokens) >= limit:
                 yield batch.cut(limit - total, tokenizer.eod)
                 advance(limit - total, f"{limit:,} tokens")
@@ -116,8 +97,19 @@ def _encode_source(source: TextSource, tokenizer: Tokenizer) -> Generator[_Encod
                 advance(len(batch.tokens), f"{total:,} tokens" if limit else "tokens")
 
 
-def _batches(texts: Iterable[str], max_tokens: int | None) -> Iterator[list[str]]:
-    capacity = min(_BATCH_CHARACTERS, max_tokens or _BATCH_CHARACTERS)
+def _encode(source: TextSource, texts: Iterable[str], tokenizer: Tokenizer) -> Batches:
+    limit = source.config.max_tokens or math.inf
+    for_all_cores = _batches(texts, min(_CORES * _BATCH_CHARACTERS, limit))
+    if source.is_chat:
+        chat = ChatFormat(tokenizer)
+        chat.warn_if_endless()
+        return in_threads(for_all_cores, partial(encode_conversations, chat))
+    if _CORES >= _MANY_CORES and min(source.size or math.inf, limit) >= _MANY_BYTES:
+        return in_processes(_batches(texts, _BATCH_CHARACTERS), tokenizer, _CORES)
+    return in_threads(for_all_cores, partial(encode_texts, tokenizer))
+
+
+def _batches(texts: Iterable[str], capacity: float) -> Iterator[list[str]]:
     batch: list[str] = []
     size = 0
     for text in texts:
@@ -128,35 +120,3 @@ def _batches(texts: Iterable[str], max_tokens: int | None) -> Iterator[list[str]
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _encode_while_reading(
-    batches: Iterable[list[str]], encode: Callable[[list[str]], _Encoded]
-) -> Iterator[_Encoded]:
-    """The tokenizer's threads encode one batch while this thread reads the next."""
-    with ThreadPoolExecutor(max_workers=1) as pool:
-        previous = None
-        for texts in batches:
-            current = pool.submit(encode, texts)
-            if previous is not None:
-                yield previous.result()
-            previous = current
-        if previous is not None:
-            yield previous.result()
-
-
-def _encode(tokenizer: Tokenizer, texts: list[str]) -> _Encoded:
-    documents = tokenizer.encode_batch(texts)
-    lengths = np.array([len(document) for document in documents])
-    tokens = np.insert(np.concatenate(documents), np.cumsum(lengths), tokenizer.eod)
-    return _Encoded(tokens, lengths + 1, _keys(texts))
-
-
-def _encode_conversations(chat: ChatFormat, texts: list[str]) -> _Encoded:
-    documents, scored = zip(*chat.encode_conversations(cast(list[Conversation], texts)), strict=True)
-    lengths = np.array([len(document) for document in documents])
-    return _Encoded(np.concatenate(documents), lengths, _keys(texts), np.concatenate(scored))
-
-
-def _keys(texts: list[str]) -> np.ndarray:
-    return np.array([text_key(text) for text in texts], KEY_TYPE)
