@@ -10,7 +10,7 @@ init: {embedding_std: 0.8, head_std: 0.001, output_scale: 0}
 embedding:
   norm: true
   ngram_orders: [2, 3, 4]
-  ngram_rows: 131072
+  ngram_rows: ${times:100000,${..depth}}
   ngram_width: 64
   match_window: 2048
 mamba: {rank: 1, state_size: 64, head_dim: 64, expand: 1}

@@ -6,7 +6,8 @@ pattern: MEMEMEREMEMEME*EMEMEMEREMEMEME*E
 vocab_size: 32768
 streams: {kind: dynamic, n: 4, sinkhorn_iterations: null}
 logit_cap: 15
-embedding: {match_window: 0}  # its gain is measured only in small models
+# The gains of the match embedding and of larger tables are measured only in small models.
+embedding: {match_window: 0, ngram_rows: 500_000}
 mamba: {rank: 4, state_size: 128, head_dim: 64, expand: 2}
 m2rnn: {key_dim: 64}
 attention: {kv_heads: 2, rope: false}
