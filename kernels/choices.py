@@ -10,6 +10,7 @@ BACKENDS = {
     "loss": ("triton",),
     "muon": ("triton",),
     "mlp": ("triton",),
+    "rmsprop": ("triton",),
 }
 MAX_STREAMS = 8
 CLIP_RULES = ("carry", "total")

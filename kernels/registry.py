@@ -9,10 +9,13 @@ from hydralm.kernels.mamba3.description import MAMBA3
 from hydralm.kernels.mhc.description import MHC
 from hydralm.kernels.mlp.description import MLP
 from hydralm.kernels.muon.description import MUON
+from hydralm.kernels.rmsprop.description import RMSPROP
 
 __all__ = ["OPS", "Op", "register_op"]
 
-OPS: dict[str, Op] = {op.name: op for op in (MHC, MAMBA3, M2RNN, ATTENTION, EXPERTS, LOSS, MUON, MLP)}
+OPS: dict[str, Op] = {
+    op.name: op for op in (MHC, MAMBA3, M2RNN, ATTENTION, EXPERTS, LOSS, MUON, MLP, RMSPROP)
+}
 
 
 def register_op(op: Op) -> Op:

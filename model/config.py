@@ -216,6 +216,7 @@ class KernelConfig:
     attention: str = "auto"
     muon: str = "auto"
     mlp: str = "auto"
+    rmsprop: str = "auto"
     others: str = "auto"  # for the ops of plugins
     plugins: dict[str, str] = field(default_factory=dict)  # exceptions to that, from `+kernels.OP=BACKEND`
 

@@ -6,4 +6,5 @@ loss: auto
 attention: auto
 muon: auto
 mlp: auto
+rmsprop: auto
 others: auto

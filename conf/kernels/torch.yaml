@@ -6,4 +6,5 @@ loss: torch
 attention: torch
 muon: torch
 mlp: torch
+rmsprop: torch
 others: torch

@@ -1,5 +1,7 @@
-# Muon for the mixers' matrices, and AdamW for the rest. docs/recipe.md explains it.
+# Muon for the mixers' matrices, row-wise RMSprop for the lookup tables, and AdamW for the rest.
+# docs/recipe.md explains it.
 name: muon
+tables: rmsprop
 beta1: 0.8
 beta2: 0.995
 momentum: 0.9

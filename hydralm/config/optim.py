@@ -63,9 +63,14 @@ class OptimConfig:
     final_lr_fraction: float = 0.1
     roles: RolesConfig = field(default_factory=RolesConfig)
     muon: MuonConfig = field(default_factory=MuonConfig)
+    tables: str = "adamw"  # or rmsprop, by rows
+
+    def by_rmsprop(self, kind: str, axes: int) -> bool:
+        return self.tables == "rmsprop" and kind == "table" and axes == 2
 
     def check(self) -> None:
         require_choice("optim.name", self.name, ("adamw", "muon"))
+        require_choice("optim.tables", self.tables, ("adamw", "rmsprop"))
         require_choice("optim.schedule", self.schedule, ("cosine", "wsd"))
         for name in ("lr", "eps", "clip_norm"):
             if (value := getattr(self, name)) is not None:

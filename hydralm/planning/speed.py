@@ -18,7 +18,7 @@ LAUNCH_SECONDS = 5e-6
 HOST_SECONDS = 200e-6
 
 # Sweeps over a parameter's fp32 tensors: to zero and measure its gradient, and to update it.
-ADAMW_SWEEPS, MUON_SWEEPS = 9, 24
+ADAMW_SWEEPS, MUON_SWEEPS, RMSPROP_SWEEPS = 9, 24, 2.5
 # An update's own launches, and those for each batch of Muon's kernels or each shape that FSDP splits.
 UPDATE_LAUNCHES, MUON_LAUNCHES, GATHERED_MUON_LAUNCHES = 60, 20, 40
 
@@ -37,14 +37,15 @@ def _seconds(kernel: Kernel, card: Card) -> float:
 
 
 def accumulation(weights: Weights, layout: Layout) -> Kernel:
-    """Adding a micro-batch's gradients to the step's."""
-    return Kernel(Work(), 3 * FP32 * (weights.dense + weights.masters // layout.ep))
+    """Adding a micro-batch's gradients to the step's. Without FSDP, the kernels that make them do it."""
+    return Kernel(Work(), 0 if layout.whole else 3 * FP32 * (weights.dense + weights.masters // layout.ep))
 
 
 def update(weights: Weights, layout: Layout) -> list[Kernel]:
     """The optimizer's step, and the repacking of the experts after it."""
-    by_muon = weights.owned_by_muon(layout)
-    sweeps = ADAMW_SWEEPS * (weights.owned(layout) - by_muon) + MUON_SWEEPS * by_muon
+    by_muon, by_rmsprop = weights.owned_by_muon(layout), weights.owned_by_rmsprop(layout)
+    by_adamw = weights.owned(layout) - by_muon - by_rmsprop
+    sweeps = ADAMW_SWEEPS * by_adamw + MUON_SWEEPS * by_muon + int(RMSPROP_SWEEPS * by_rmsprop)
     repacking = (FP32 * weights.masters + weights.packed_bytes) // layout.expert_owners
     launches = UPDATE_LAUNCHES + MUON_LAUNCHES * math.ceil(by_muon / BATCH_ELEMENTS)
     if weights.sharded(layout) and layout.shard > 1:

@@ -40,6 +40,7 @@ class Weights(NamedTuple):
     # How many matrices of each shape, (rows, columns), Muon orthogonalises.
     dense_matrices: Counter[tuple[int, int]]
     expert_matrices: Counter[tuple[int, int]]
+    tables: list[torch.Size]  # those that RMSprop updates
 
     @classmethod
     def of(cls, model: HydraLM, part: nn.Module, optim: OptimConfig) -> "Weights":
@@ -58,6 +59,9 @@ class Weights(NamedTuple):
             packed_bytes=sum(int(bank.weight_count * (MXFP4 if bank.quantised else cast)) for bank in banks),
             dense_matrices=Counter(),
             expert_matrices=Counter(),
+            tables=[
+                p.shape for name, p in part.named_parameters() if optim.by_rmsprop(roles[name].kind, p.dim())
+            ],
         )
         for name, parameter in part.named_parameters():
             if optim.name == "muon" and roles[name].kind == "matrix":
@@ -96,6 +100,9 @@ class Weights(NamedTuple):
             + size_of_matrices(self.expert_matrices) // layout.expert_owners
         )
 
+    def owned_by_rmsprop(self, layout: Layout) -> int:
+        return sum(shape.numel() for shape in self.tables) // layout.shard
+
     def muon_rows(self, layout: Layout) -> int:
         dense, experts = (
             sum(count * rows for (rows, _), count in matrices.items())
@@ -123,6 +130,8 @@ def state_of(weights: Weights, layout: Layout, optim: OptimConfig) -> State:
         2 * owned
         - weights.owned_by_muon(layout)
         + (0 if optim.muon.beta2 is None else weights.muon_rows(layout))
+        - 2 * weights.owned_by_rmsprop(layout)
+        + sum(rows for rows, _ in weights.tables) // layout.shard
     )
     packed = weights.packed_bytes // layout.expert_owners + gathered
     sharded = weights.sharded(layout)

@@ -18,7 +18,7 @@ from hydralm.runs.source import Source, open_source
 
 # These decide the losses, but neither the shape nor the meaning of a checkpoint's tensors.
 CHANGEABLE = re.compile(
-    r"seed|train\.(seq_len|batch_size)|optim\.(?!name$|muon\.(split|beta2)$).*"
+    r"seed|train\.(seq_len|batch_size)|optim\.(?!name$|tables$|muon\.(split|beta2)$).*"
     r"|model\.(attention|m2rnn|moe|mixers\..)\.(rope_base|window|clip|clip_rule|bias_rate|aux_weight)"
 )
 

@@ -15,11 +15,12 @@ from hydralm.parallel.buckets import Share
 from hydralm.parallel.tensors import sharded_like
 from hydralm.parallel.world import World
 from hydralm.training.muon import Matrix, Muon
+from hydralm.training.rmsprop import RowRMSprop
 from hydralm.training.schedule import Rates
 
 
 class Optimizer:
-    """AdamW for everything, or Muon for the mixers' matrices and AdamW for the rest.
+    """AdamW, except where the settings give the mixers' matrices to Muon or the tables to RMSprop.
 
     They are given this rank's plain shards, since one fused kernel cannot mix DTensors of several meshes.
     """
@@ -30,25 +31,27 @@ class Optimizer:
         self.clip_norm = config.clip_norm
         self._world = world
         self._shares = shares
-        self._grads: list[Any] = [share.values.grad for share in shares.values()]
         # Each copy of a gradient counts for its part of the norm.
         self._norm_weights = torch.tensor(
             [1 / share.copies for share in shares.values()], device=world.device
         )
 
         roles, matrices, groups = roles_of(model), [], defaultdict(list)
+        tables: dict[Tensor, float] = {}
         for name, (shard, whole, _) in shares.items():
             role, multiples = roles[name], config.roles.of(roles[name].kind)
             decay = (config.weight_decay or 0.0) * multiples.weight_decay * role.decays
             if role.kind == "matrix" and config.name == "muon":
                 parts = role.parts if config.muon.split else (slice(None),)
                 matrices.append(Matrix(shard, whole, parts, decay))
+            elif config.by_rmsprop(role.kind, shard.dim()):
+                tables[shard] = decay
             else:
                 groups[multiples.lr or 0.0, decay].append(shard)
-        # Tensors, since numbers would be frozen into a CUDA graph: Muon's rates, then each group's own.
-        self._lr_multiples = [multiple for multiple, _ in groups]
-        self._rates = torch.zeros(len(Rates._fields) + len(groups), device=world.device)
-        self._muon_rates, lrs = self._rates.split([len(Rates._fields), len(groups)])
+        # Tensors, since numbers would be frozen into a CUDA graph: Muon's rates, RMSprop's, each group's.
+        self._lr_multiples = [config.roles.table.lr or 0.0, *(multiple for multiple, _ in groups)]
+        self._rates = torch.zeros(len(Rates._fields) + 1 + len(groups), device=world.device)
+        self._muon_rates, (self._table_lr,), lrs = self._rates.split([len(Rates._fields), 1, len(groups)])
         by_group = zip(groups.items(), lrs, strict=True)
         self.adamw = _adamw(
             [{"params": shards, "lr": lr, "weight_decay": decay} for ((_, decay), shards), lr in by_group],
@@ -61,6 +64,10 @@ class Optimizer:
             "cautious": muon.cautious,
         }
         self.muon = Muon(matrices, **options, backend=model.kernels.muon) if matrices else None
+        self.rmsprop = RowRMSprop(tables, config.beta2, config.eps, model.kernels.rmsprop) if tables else None
+        # The norm of its rows' norms is a table's own, and saves a pass over it.
+        row_norms = self.rmsprop.row_norms if self.rmsprop else {}
+        self._grads: list[Any] = [row_norms.get(share.values, share.values.grad) for share in shares.values()]
 
     def set_rates(self, rates: Rates) -> None:
         values = [*rates, *(rates.lr * multiple for multiple in self._lr_multiples)]
@@ -71,6 +78,8 @@ class Optimizer:
 
         Returns the norm of their mean before clipping, and whether the update was applied.
         """
+        if self.rmsprop is not None:
+            self.rmsprop.measure()
         squares = torch.stack(foreach_norm(self._grads)).square()
         norm = self._world.sum_((squares * self._norm_weights).sum()).sqrt() / tokens
         healthy = (norm + loss).isfinite()
@@ -81,11 +90,14 @@ class Optimizer:
         if self.muon is not None:
             lr, momentum, decay_scale = self._muon_rates
             self.muon.step(lr, momentum, decay_scale, self.adamw.grad_scale, self.adamw.found_inf)
+        if self.rmsprop is not None:
+            self.rmsprop.step(self._table_lr, self.adamw.grad_scale, self.adamw.found_inf)
         return norm, healthy
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by parameter name. Each rank has only those of its own shares."""
-        states = {**self.adamw.state, **(self.muon.state if self.muon else {})}
+        optimizers = filter(None, (self.adamw, self.muon, self.rmsprop))
+        states = {shard: state for optimizer in optimizers for shard, state in optimizer.state.items()}
         return {
             f"{name}.{key}": tensor if key == "step" else sharded_like(share.whole, tensor)
             for name, share in self._shares.items()

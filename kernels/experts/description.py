@@ -17,7 +17,7 @@ from hydralm.kernels.experts import ExpertWeights, prepack, routed_experts, sele
 from hydralm.kernels.mxfp4 import Packed, quantise
 
 DECODED_TOKENS = 4
-EFFICIENCY = Efficiency(0.38, 0.2)
+EFFICIENCY = Efficiency(0.44, 0.23)
 TORCH_EFFICIENCY = Efficiency(0.2, 0.2)  # a guess
 
 

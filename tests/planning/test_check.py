@@ -118,6 +118,7 @@ def briefly(monkeypatch):
             "model.mamba.rank=1",
             "model.moe.weights=bf16",
             "model.attention.window=5",
+            "model.attention.value_embedding=true",
             "optim=muon",
         ],
         ["model.streams.n=1", "model.mamba.output_norm=true", "model.moe.weights=mxfp4_frozen"],

@@ -112,7 +112,8 @@ def test_a_step_is_adamw_on_the_clipped_mean_gradient():
 
 @pytest.mark.parametrize("optim", ["adamw", "muon"])
 def test_a_non_finite_gradient_changes_nothing(optim):
-    trainer = make_trainer(f"optim={optim}", "compile.cuda_graphs=false")
+    tables = "model.attention.value_embedding=true", "optim.roles.table.weight_decay=1"
+    trainer = make_trainer(f"optim={optim}", "compile.cuda_graphs=false", *tables)
     assert not trainer.step(host_batch())["skipped"]
     before = snapshot(trainer)
     trainer.model.head.weight.register_hook(lambda grad: grad * math.inf)
@@ -140,18 +141,30 @@ def test_muons_momentum_warms_up_and_its_decay_falls_to_zero():
     assert [each.decay_scale for each in rates] == pytest.approx([0.8536, 0.5, 0], abs=1e-4)
 
 
-def test_each_role_moves_at_its_multiple_of_the_one_rate():
+@pytest.mark.parametrize("tables", ["adamw", "rmsprop"])
+def test_each_role_moves_at_its_multiple_of_the_one_rate(tables):
     multiples = {"embedding": 7, "table": 5, "head": 3, "router": 0.5, "small": 2}
     roles = [f"optim.roles.{kind}.lr={multiple}" for kind, multiple in multiples.items()]
-    trainer = make_trainer("model.attention.value_embedding=true", "optim.weight_decay=0", *roles)
+    settings = "model.attention.value_embedding=true", "optim.weight_decay=0", f"optim.tables={tables}"
+    trainer = make_trainer(*settings, *roles)
     before = snapshot(trainer)
     lr = trainer.step(host_batch())["lr"]
     moved = {}
     for name, role in roles_of(trainer.model).items():
         if role.kind != "matrix":  # Adam's first step is the gradient's sign
-            step = (trainer.state()[f"model.{name}"] - before[f"model.{name}"]).abs().max().item() / lr
-            moved[role.kind] = max(step, moved.get(role.kind, 0))
+            step = (trainer.state()[f"model.{name}"] - before[f"model.{name}"]).abs() / lr
+            if (role.kind, tables) == ("table", "rmsprop"):
+                step = step.square().mean(1).sqrt()
+            moved[role.kind] = max(step.max().item(), moved.get(role.kind, 0))
     assert moved == pytest.approx(multiples, rel=1e-2)
+
+
+def test_the_tables_optimizer_does_not_change_the_gradients_norm():
+    def norm(tables):
+        trainer = make_trainer("model.embedding={ngram_orders:[2],ngram_rows:97}", f"optim.tables={tables}")
+        return trainer.step(host_batch())["grad_norm"]
+
+    assert_close(norm("rmsprop"), norm("adamw"), 1e-5)
 
 
 def test_router_biases_move_once_a_step_whatever_the_micro_batches():
