@@ -32,6 +32,7 @@ def descend(
     scale = tl.load(grad_scale)
     norm = tl.load(norms + row, live, 0.0) / scale
     variance = beta * tl.load(variances + row, live, 0.0) + (1 - beta) * (norm * norm / WIDTH)
+    tl.debug_barrier()  # several warps read each variance, and all must do so before one writes it
     tl.store(variances + row, variance, live)
     rate = tl.load(lr) / scale / (tl.sqrt(variance / tl.load(correction)) + eps)
     for start in range(0, WIDTH, STEP):
