@@ -1,5 +1,7 @@
 # AdamW for everything. Its matrices take a lower rate than Muon's, so the other roles' multiples are higher.
 name: adamw
+beta1: 0.8
+beta2: 0.995
 eps: 1.0e-10
 schedule: wsd
 decay_fraction: 0.65

@@ -13,12 +13,12 @@ from hydralm.training.muon import BATCH_ELEMENTS, ITERATIONS
 
 CALIBRATED_CARD = "h100"
 # For each traced kernel, with the small ones that it brings along.
-LAUNCH_SECONDS = 5e-6
+LAUNCH_SECONDS = 4e-6
 # What the host takes for the same, when no CUDA graph replays it.
 HOST_SECONDS = 200e-6
 
 # Sweeps over a parameter's fp32 tensors: to zero and measure its gradient, and to update it.
-ADAMW_SWEEPS, MUON_SWEEPS, RMSPROP_SWEEPS = 9, 24, 2.5
+ADAMW_SWEEPS, MUON_SWEEPS, RMSPROP_SWEEPS = 9, 15, 2.5
 # An update's own launches, and those for each batch of Muon's kernels or each shape that FSDP splits.
 UPDATE_LAUNCHES, MUON_LAUNCHES, GATHERED_MUON_LAUNCHES = 60, 20, 40
 

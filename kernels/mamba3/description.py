@@ -16,7 +16,7 @@ from hydralm.kernels.description import Case, Efficiency, MicroBatch, Op, Shape,
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3Weights, hopper, mamba3, select_backend
 from hydralm.kernels.mamba3.projection import Layout
 
-EFFICIENCY = {"cuda": Efficiency(0.14, 0.14), "triton": Efficiency(0.08, 0.08)}
+EFFICIENCY = {"cuda": Efficiency(0.16, 0.16), "triton": Efficiency(0.08, 0.08)}
 
 
 def _select(requested: str, device: torch.device, dtype: torch.dtype, shape: Shape) -> Choice:
