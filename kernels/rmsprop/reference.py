@@ -32,4 +32,6 @@ def update(table: Table, scalars: Scalars, beta: float, eps: float) -> None:
     variance = beta * table.variance + (1 - beta) * square
     rate = scalars.lr / scalars.grad_scale / ((variance / scalars.correction).sqrt() + eps)
     table.variance.copy_(variance.where(applied, table.variance))
-    table.weight.sub_((rate * table.grad).where(applied, 0))
+    # Few rows have a gradient, but a GPU would have to stop to tell the host which.
+    rows = table.norms[:, 0].nonzero()[:, 0] if table.weight.is_cpu else slice(None)
+    table.weight[rows] -= (rate[rows] * table.grad[rows]).where(applied, 0)

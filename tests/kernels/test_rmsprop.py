@@ -104,11 +104,14 @@ def launch_everything():
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the GPU compiles its own")
-def test_kernels_fit_each_gpu_and_load_wide():
+def test_kernels_fit_each_gpu_load_wide_and_read_before_writing():
     for kernels in compile_launches(launch_everything, *GPUS).values():
         assert sorted(kernel.name for kernel in kernels) == ["descend", "descend", "row_norms", "row_norms"]
         for kernel in kernels:
             assert "ld.global.v4" in kernel.ptx and not kernel.spilled_bytes, kernel
+            if kernel.name == "descend":  # the first store is of the variances, which several warps read
+                last_read = kernel.ptx.rindex("ld.global", 0, first_store := kernel.ptx.index("st.global"))
+                assert "bar.sync" in kernel.ptx[last_read:first_store]
 
 
 @pytest.mark.gpu
