@@ -12,11 +12,11 @@ def main(arguments: Sequence[str]) -> None:
 
     from hydralm.config.overrides import overridden_keys
     from hydralm.data.preparation import prepare, prepare_validation_sets
-    from hydralm.runs.start import open_start, require_corpus, starting_from
+    from hydralm.runs.start import open_start, starting_from, warn_without_corpus
 
     overridden = overridden_keys(options.overrides)
     source = open_start(config)
-    require_corpus(config, source, overridden)
+    warn_without_corpus(config, source, overridden)
     config = starting_from(config, source, overridden)
     if config.task.name:
         output.print("A task is generated as it is trained on, so there is nothing to prepare.")

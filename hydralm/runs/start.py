@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from hydralm.common.errors import UserError
+from hydralm.common.console import console
 from hydralm.common.settings import require
 from hydralm.config.schema import RunConfig, with_changes
 from hydralm.parallel.world import World
@@ -42,12 +42,12 @@ def starting_from(config: RunConfig, source: Source | None, overridden: Collecti
     return config
 
 
-def require_corpus(config: RunConfig, source: Source | None, overridden: Collection[str]) -> None:
-    """The default corpus is for trying a new model out, and would spoil a trained one."""
+def warn_without_corpus(config: RunConfig, source: Source | None, overridden: Collection[str]) -> None:
+    """The default corpus is for trying a new model out, and can spoil a trained one."""
     if source is not None and source.run is None and not _chooses_corpus(config, overridden):
-        raise UserError(
-            f"init_from={config.init_from} is an export, which names no corpus. Say what to train on, as in "
-            "data=files data.path=PATH, or data=stdlib."
+        console.print(
+            f"warning: init_from={config.init_from} is an export, which names no corpus, so this takes the "
+            "default one: Python source from this environment. To choose, add data=files data.path=PATH."
         )
 
 

@@ -16,7 +16,7 @@ from hydralm.runs.checkpoint import Checkpoint
 from hydralm.runs.folder import RunFolder
 from hydralm.runs.resume import refusal, require_no_shorter, resumed
 from hydralm.runs.source import Source
-from hydralm.runs.start import open_start, require_corpus, starting_from
+from hydralm.runs.start import open_start, starting_from, warn_without_corpus
 from hydralm.tasks import Task
 from hydralm.training.branching import as_joined, fork_of, in_steps, joining_changes, with_position
 from hydralm.training.extension import checkpoint_to_extend
@@ -66,7 +66,7 @@ def origin_of(
     if checkpoint is not None:
         return _resuming(asked, overridden, checkpoint, world)
     source = open_start(asked, world)
-    require_corpus(asked, source, overridden)
+    warn_without_corpus(asked, source, overridden)
     record: dict[str, Any] = {"wandb_id": secrets.token_hex(6), "ranks": world.size}
     asked = starting_from(asked, source, overridden)
     record |= {"seconds": asked.train.seconds, "asked_vocab_size": asked.model.vocab_size}

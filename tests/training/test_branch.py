@@ -158,7 +158,7 @@ def test_an_extended_run_goes_on_from_before_its_decay_and_keeps_its_end(trunk, 
     assert_ends_as(run / "until-step-00000010", trunk)
 
 
-def test_commands_take_a_checkpoint_and_name_its_step(trunk, train, tmp_path, command, refusal):  # noqa: F811
+def test_commands_take_a_checkpoint_and_name_its_step(trunk, train, tmp_path, command, refusal, capsys):  # noqa: F811
     assert "at step 4" in command("export", at(trunk, 4), tmp_path / "export")
     scores = json.loads(command("eval", at(trunk, 4), "--json"))
     assert scores["step"] == 4 and scores["loss"] > json.loads(command("eval", trunk, "--json"))["loss"]
@@ -168,8 +168,11 @@ def test_commands_take_a_checkpoint_and_name_its_step(trunk, train, tmp_path, co
 
     tuned = train(tmp_path / "tuned", f"init_from={at(trunk, 4)}", "train.steps=1", "train.seq_len=16")
     assert tuned["initial_val_loss"] == pytest.approx(scores["loss"], rel=1e-5)  # on the trunk's own corpus
-    with pytest.raises(UserError, match="names no corpus"):
-        train(tmp_path / "other", f"init_from={tmp_path}/export")
+    capsys.readouterr()
+    unnamed = train(
+        tmp_path / "unnamed", f"init_from={tmp_path}/export", "train.steps=1", "data.max_tokens=20000"
+    )
+    assert unnamed["status"] == "finished" and "names no corpus" in capsys.readouterr().err
     with pytest.raises(UserError, match="no optimizer state"):
         train(tmp_path / "other", f"branch_from={tmp_path}/export")
     with pytest.raises(UserError, match="is a checkpoint"):
