@@ -62,7 +62,8 @@ class MoE(Mixer):
     def forward(self, x: Tensor, doc_ids: Tensor | None = None) -> tuple[Tensor, Routing | None]:
         check_sequences(self, x, doc_ids)
         expert_ids, gates, routing = self.router(x, doc_ids)
-        gates = self.config.gain * gates
+        if self.config.gain != 1:  # in decoding every launch counts
+            gates = self.config.gain * gates
         y = self.experts(x.flatten(0, 1), expert_ids.flatten(0, 1), gates.flatten(0, 1)).view(x.shape)
         return (y if self.shared is None else y + self.shared(x)), routing
 
