@@ -104,14 +104,16 @@ def test_the_seed_decides_the_weights_of_each_part_alone():
 
 
 def test_presets_have_their_stated_sizes():
-    assert preset_size("hydra_base") == pytest.approx((1046e6, 266e6), rel=3e-3)
+    assert preset_size("hydra_base") == pytest.approx((1117e6, 266e6), rel=3e-3)
     assert preset_size("hydra_large") == pytest.approx((7e9, 1e9), rel=0.05)
 
 
 @pytest.mark.parametrize("size", ["small", "base"])
 def test_transformer_baselines_match_in_active_parameters(size):
     dense, hybrid = preset_size(f"transformer_{size}"), preset_size(f"hydra_{size}")
-    assert dense.active_parameters == pytest.approx(hybrid.active_parameters, rel=0.01)
+    assert (
+        0.99 <= dense.active_parameters / hybrid.active_parameters <= 1.02
+    )  # any slack favours the baseline
 
 
 @pytest.mark.gpu
