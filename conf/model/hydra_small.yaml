@@ -3,4 +3,4 @@ defaults: [hydra, _self_]
 name: hydra_small
 depth: 5
 m2rnn: {heads: 16}
-moe: {shared_width: 512}
+moe: {shared_width: 640}

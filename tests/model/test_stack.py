@@ -111,8 +111,7 @@ def test_presets_have_their_stated_sizes():
 @pytest.mark.parametrize("size", ["small", "base"])
 def test_transformer_baselines_match_in_active_parameters(size):
     dense, hybrid = preset_size(f"transformer_{size}"), preset_size(f"hydra_{size}")
-    # The wider side favours the baseline.
-    assert 0.99 <= dense.active_parameters / hybrid.active_parameters <= 1.02
+    assert dense.active_parameters == pytest.approx(hybrid.active_parameters, rel=0.01)
 
 
 @pytest.mark.gpu
