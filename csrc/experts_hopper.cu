@@ -155,7 +155,7 @@ __device__ inline void multiply_stage(float (&sums)[2][64], const Codes& codes, 
         multiply_async(sums[1], operands[1], first + 2 * step, step || across);
         commit_products();
         wait_for_products<LARGE ? 0 : PENDING>();
-        if (step == PENDING - 1) arrive_as_warp(before, across);
+        if (step == PENDING - 1) arrive_if(across, before);
     }
 }
 
@@ -169,7 +169,7 @@ __device__ inline void multiply(Shared& shared) {
         if (!(job.halves >> half & 1)) {
             for (int across = 0; across < PANELS_ACROSS; ++across, cursor.advance()) {
                 shared.full[cursor.stage].wait(cursor.parity);
-                arrive_as_warp(shared.empty[cursor.stage]);
+                shared.empty[cursor.stage].arrive();
             }
             continue;
         }
@@ -189,7 +189,7 @@ __device__ inline void multiply(Shared& shared) {
         shared.written[half].wait(parity ^= 1);
         wait_for_products<0>();
         pin(sums[0]), pin(sums[1]);
-        arrive_as_warp(shared.empty[previous]);
+        shared.empty[previous].arrive();
 
         // Lane 4g + t has outputs 4g to 4g + 3 of its slab, in rows 2t and 2t + 1 of every eight.
 #pragma unroll
@@ -369,7 +369,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) grouped_product(
     }
     if (threadIdx.x < STAGES) {
         shared.full[threadIdx.x].expect_arrivals(BOXES ? 1 : WARPGROUP + 1);
-        shared.empty[threadIdx.x].expect_arrivals(PANEL_SLABS);
+        shared.empty[threadIdx.x].expect_arrivals(2 * WARPGROUP);  // with one lane for each warp, racecheck flags the others
         if (threadIdx.x < 2) shared.multiplied[threadIdx.x].expect_arrivals(WARPGROUP), shared.written[threadIdx.x].expect_arrivals(WARPGROUP);
         publish_barriers();
     }

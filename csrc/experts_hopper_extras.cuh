@@ -11,11 +11,9 @@ __device__ inline bool elected() {
     return chosen;
 }
 
-// One arrival for the whole warp. It is predicated, because a branch would get in the way of interleaving.
-__device__ inline void arrive_as_warp(Barrier& barrier, int condition = true) {
-    __syncwarp();  // which orders the other lanes' reads before the arrival
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; setp.ne.and.b32 p, %1, 0, p; @p mbarrier.arrive.shared.b64 _, [%0]; }"
-                 ::"r"(shared_address(&barrier)), "r"(condition) : "memory");
+// It is predicated, because a branch would get in the way of interleaving.
+__device__ inline void arrive_if(int condition, Barrier& barrier) {
+    asm volatile(IF_FIRST_OPERAND("mbarrier.arrive.shared.b64 _, [%1]") ::"r"(condition), "r"(shared_address(&barrier)) : "memory");
 }
 
 // Makes this thread's writes to shared memory visible to the copy engine.
