@@ -14,7 +14,7 @@ from hydralm.kernels.column_sums import column_sums
 from hydralm.kernels.documents import document_starts
 from hydralm.kernels.hardware import on_operands_gpu
 from hydralm.kernels.mamba3 import gpu
-from hydralm.kernels.mamba3.operands import Mamba3Weights
+from hydralm.kernels.mamba3.operands import Mamba3Inputs, Mamba3Weights
 
 
 class Layout(NamedTuple):
@@ -49,6 +49,21 @@ def mamba3_of_projection(
     own = [weight.float() for weight in (k_norm, q_norm, dt_bias)]
     stacked = gpu.stack_biases(weights), gpu.stack_gains(weights, layout.head_dim)
     return _forward([projected, *own, *stacked], document_starts(doc_ids, projected), *layout)[0]
+
+
+@on_operands_gpu
+def inputs_of_projection(
+    projected: Tensor, k_norm: Tensor, q_norm: Tensor, dt_bias: Tensor, layout: Layout
+) -> Mamba3Inputs:
+    """The op's inputs in two launches, for decoding without a compiler. They have no gradients."""
+    from hydralm.kernels.mamba3 import projection_kernels as kernels
+
+    keys, rates, angles = made = _empty_operands(projected, layout)
+    own = (weight.float() for weight in (k_norm, q_norm, dt_bias))
+    kernels.launch(kernels.mamba3_make_operands, layout, projected, *own, *made)
+    (k, q), (z, v) = keys.unbind(2), layout.z_and_v(projected)
+    adt, dt, trap = rates.permute(2, 0, 3, 1).contiguous()
+    return Mamba3Inputs(q, k, v, adt, dt, trap, angles, z)
 
 
 _LAYOUT = ", ".join(f"{kind.__name__} {name}" for name, kind in Layout.__annotations__.items())

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3, select_backend
-from hydralm.kernels.mamba3.projection import Layout, mamba3_of_projection
+from hydralm.kernels.mamba3.projection import Layout, inputs_of_projection, mamba3_of_projection
 from hydralm.model.inputs import check_sequences, own_precision
 from hydralm.model.linear import Linear
 from hydralm.model.mixer import Mixer
@@ -86,18 +86,18 @@ class Mamba3(Mixer):
         check_sequences(self, x, doc_ids)
         sizes = {"rank": self.rank, "state_size": self.state_size, "head_dim": self.head_dim}
         backend = select_backend(self.backend, x.device, x.dtype, **sizes).backend
-        if backend == "cuda" and state is None and x.numel():
-            own = self.B_norm.weight, self.C_norm.weight, self.dt_bias
+        fused = backend == "cuda" and x.numel() > 0
+        own = self.B_norm.weight, self.C_norm.weight, self.dt_bias
+        if fused and state is None:
             y = mamba3_of_projection(self.in_proj.padded(x), *own, self._weights(), doc_ids, self._layout())
             return self.out_proj(y.flatten(2))
+        if fused and x.shape[1] == 1 and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            inputs = inputs_of_projection(self.in_proj.padded(x), *own, self._layout())
+        else:
+            inputs = self._inputs(x)
         clear_at_boundary(state, doc_ids)
         y, final = mamba3(
-            self._inputs(x),
-            self._weights(),
-            pairing=self.pairing,
-            doc_ids=doc_ids,
-            state=state,
-            backend=self.backend,
+            inputs, self._weights(), pairing=self.pairing, doc_ids=doc_ids, state=state, backend=self.backend
         )
         if state is not None and final is not None:
             for old, new in zip(state, final, strict=True):

@@ -86,12 +86,17 @@ def layer_results(layer, x, doc_ids, d_y):
     return {"y": y} | dict(zip(leaves, gradients, strict=True))
 
 
-def assert_fused_layer_is_accurate(width, config, dtype, length, tolerances):
+def perturbed_layer(width, config, dtype):
     layer = Mamba3(width, config, backend="torch").to(DEVICE)
     with torch.no_grad():
         for weight in layer.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.2 if weight.dim() != 2 else 0.5 * width**-0.5)
             weight.copy_(weight.to(dtype))
+    return layer
+
+
+def assert_fused_layer_is_accurate(width, config, dtype, length, tolerances):
+    layer = perturbed_layer(width, config, dtype)
     x, d_y = torch.randn(2, 2, length, width, device=DEVICE).to(dtype)
     doc_ids = (torch.rand(2, length, device=DEVICE) < 3 / length).cumsum(1).int()
     expected = layer_results(copy.deepcopy(layer).double(), x.double(), doc_ids, d_y)
@@ -134,6 +139,26 @@ def test_the_kernels_around_the_scans_match_the_layer(rank, groups, monkeypatch)
         assert_fused_layer_is_accurate(24, config, torch.float32, 21, (1e-5, 1e-4))
 
 
+@torch.no_grad()
+def assert_steps_are_accurate(width, config, dtype, backend, tolerance):
+    layer = perturbed_layer(width, config, dtype)
+    x = torch.randn(3, 5, width, device=DEVICE).to(dtype)
+    expected = copy.deepcopy(layer).double()(x.double())
+    layer.backend, state = backend, layer.new_state(3, 5, DEVICE, dtype)
+    layer._inputs = None  # the many small launches that a step must do without
+    with poisoned_memory():
+        assert_close(
+            torch.cat([layer(token, state=state) for token in x.split(1, 1)], 1), expected, tolerance
+        )
+
+
+def test_a_step_makes_its_inputs_in_the_fused_layers_kernel(monkeypatch):
+    as_on_hopper = {"torch": Choice("torch", "asked for"), "triton": Choice("cuda", "asked for")}
+    monkeypatch.setattr(mamba3, "select_backend", lambda backend, *_, **__: as_on_hopper[backend])
+    config = Mamba3Config(rank=2, groups=3, state_size=16, head_dim=16, min_decay_rate=0.7)
+    assert_steps_are_accurate(24, config, torch.float32, "triton", 1e-5)
+
+
 @pytest.mark.gpu
 @needs_hopper
 @pytest.mark.parametrize(
@@ -147,6 +172,7 @@ def test_the_kernels_around_the_scans_match_the_layer(rank, groups, monkeypatch)
 )
 def test_the_fused_layer_in_bf16(options):
     assert_fused_layer_is_accurate(384, Mamba3Config(**options), torch.bfloat16, 1100, (1e-2, 2e-2))
+    assert_steps_are_accurate(384, Mamba3Config(**options), torch.bfloat16, "cuda", 1e-2)
 
 
 def test_the_fused_layer_refuses_documents_on_another_device():
