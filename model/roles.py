@@ -8,7 +8,7 @@ from torch import nn
 
 __all__ = ["LOOKUPS", "Role", "roles_of", "sections"]
 
-Kind = Literal["matrix", "embedding", "table", "head", "router", "small"]
+Kind = Literal["matrix", "embedding", "table", "head", "router", "streams", "small"]
 # A token reads one row of these, so they do not count as active parameters.
 LOOKUPS = ("embedding", "table")
 

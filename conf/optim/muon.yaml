@@ -15,6 +15,7 @@ roles:
   table: {lr: 15, weight_decay: 0}
   head: {lr: 1, weight_decay: 0.01}
   router: {lr: 0.5, weight_decay: 0}
+  streams: {lr: 0.5, weight_decay: 0}
   small: {lr: 2, weight_decay: 0}
 muon:
   split: true

@@ -42,9 +42,9 @@ ROOMY_GIB = 60
 TUNED_WIDTH = 384
 TUNED_BATCH_TOKENS = 2**15
 TUNED_TOKENS = 60e6
-TUNED_LR = {"muon": 0.006, "adamw": 0.0024}
+TUNED_LR = {"muon": 0.006, "adamw": 0.0016}
 SMALLEST_BATCH_RATIO = 0.25  # below this, a smaller batch does not lower the rate
-EMBEDDING_LR_PER_STD = {"muon": 100, "adamw": 250}
+EMBEDDING_LR_PER_STD = {"muon": 100, "adamw": 200}
 BATCH_EXPONENT = 0.383  # of the budget
 HORIZON_EXPONENT = -0.5  # the rate's, in budgets beyond the tuned one
 # lr × weight decay × steps, and the fewest steps that it is spread over.

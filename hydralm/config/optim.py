@@ -23,6 +23,7 @@ class RolesConfig:
     table: RoleConfig = field(default_factory=RoleConfig)  # value and n-gram embeddings
     head: RoleConfig = field(default_factory=RoleConfig)
     router: RoleConfig = field(default_factory=RoleConfig)
+    streams: RoleConfig = field(default_factory=RoleConfig)  # what computes the dynamic streams' maps
     small: RoleConfig = field(default_factory=RoleConfig)  # gains, biases and the like
 
     def of(self, kind: str) -> RoleConfig:

@@ -89,7 +89,8 @@ def with_packed_experts(
 
 def _round_matrices(model: HydraLM, choices: Mapping[str, Choice]) -> None:
     """Hold in the compute dtype the weights that each use would cast to it. No result changes."""
-    matrices = [model.get_parameter(name) for name, role in roles_of(model).items() if role.kind != "small"]
+    roles = roles_of(model)
+    matrices = [model.get_parameter(name) for name in roles if roles[name].kind not in ("small", "streams")]
     if model.config.embedding.norm:  # it is normed in fp32
         matrices = [matrix for matrix in matrices if matrix is not model.embedding.weight]
     if "mhc" in choices and choices["mhc"].backend != "torch":  # the fallback projects the streams in fp32

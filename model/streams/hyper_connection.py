@@ -8,12 +8,15 @@ from hydralm.kernels.mhc import Carry, PendingWrite
 from hydralm.model.config import StreamsConfig
 from hydralm.model.inputs import is_autocasting, own_precision
 from hydralm.model.norm import Norm
+from hydralm.model.roles import Role
 
 Streams = Tensor | PendingWrite
 
 INITIAL_SCALE = 0.01
 # Four streams each start by keeping 87% of themselves: near the identity, yet far from saturation.
 INITIAL_DIAGONAL = 3.0
+# `fn` and `scale` multiply, so the rate of other small parameters would make the maps jump from step to step.
+PROJECTION_ROLES = {"fn": Role("streams"), **dict.fromkeys(("base", "scale"), Role("streams", decays=False))}
 
 
 class _Reader(nn.Module):
@@ -105,6 +108,9 @@ class DynamicHyperConnection(HyperConnection):
             self.base, torch.cat([ramp, ramp, INITIAL_DIAGONAL * torch.eye(self.n, device="cpu").flatten()])
         )
 
+    def parameter_roles(self) -> dict[str, Role]:
+        return PROJECTION_ROLES
+
     @own_precision(cast_input=False)
     def read(self, streams: Tensor) -> tuple[Tensor, Carry]:
         projection = mhc.Projection(self.fn, self.base, self.scale)
@@ -144,6 +150,9 @@ class LearnedCollapse(Collapse):
         super().reset_parameters()
         _reset_projection(self.fn, self.scale)
         nn.init.zeros_(self.base)
+
+    def parameter_roles(self) -> dict[str, Role]:
+        return PROJECTION_ROLES
 
     @own_precision(cast_input=False)
     def forward(self, streams: Tensor) -> Tensor:

@@ -143,10 +143,10 @@ def test_muons_momentum_warms_up_and_its_decay_falls_to_zero():
 
 @pytest.mark.parametrize("tables", ["adamw", "rmsprop"])
 def test_each_role_moves_at_its_multiple_of_the_one_rate(tables):
-    multiples = {"embedding": 7, "table": 5, "head": 3, "router": 0.5, "small": 2}
+    multiples = {"embedding": 7, "table": 5, "head": 3, "router": 0.5, "streams": 4, "small": 2}
     roles = [f"optim.roles.{kind}.lr={multiple}" for kind, multiple in multiples.items()]
     settings = "model.attention.value_embedding=true", "optim.weight_decay=0", f"optim.tables={tables}"
-    trainer = make_trainer(*settings, *roles)
+    trainer = make_trainer(*settings, *roles, "model.streams.kind=dynamic")
     before = snapshot(trainer)
     lr = trainer.step(host_batch())["lr"]
     moved = {}
