@@ -13,7 +13,7 @@ from hydralm.kernels.muon.passes import sum_segments
 from hydralm.kernels.registry import OPS
 from tests.support.aot import GPUS, compile_launches
 from tests.support.interpreter import quick_interpreter  # noqa: F401
-from tests.support.numerics import DEVICE, assert_close, poisoned_memory
+from tests.support.numerics import DEVICE, GuardedMemory, assert_close, poisoned_memory
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
 
@@ -34,12 +34,13 @@ MODEL = [
 ]
 
 
-class Problem:
+class Problem(GuardedMemory):
     """Equal arguments give equal operands, which lie in NaNs that no kernel may read or write."""
 
     def __init__(self, banks, rule, backend):
+        super().__init__()
         self.generator = torch.Generator(DEVICE).manual_seed(0)
-        self.margins, self.banks, self.parts = [], [], []
+        self.banks, self.parts = [], []
         for index, (shape, slices) in enumerate(banks):
             weight, grad, momentum = (self.zeros(shape) for _ in range(3))
             variance = None if rule.beta2 is None else self.zeros((*shape[:2], 1))
@@ -49,11 +50,6 @@ class Problem:
         self.initial = [part.weight.clone() for part in self.parts]
         self.scalars = torch.tensor([0.3, 0.9, 0.5, 4.0, 0.0], device=DEVICE)
         self.updates = prepare(self.parts, rule, backend)
-
-    def zeros(self, shape):
-        memory = torch.full((math.prod(shape) + 128,), math.nan, device=DEVICE)
-        self.margins += [memory[:64], memory[-64:]]
-        return memory[64:-64].zero_().view(shape)
 
     def draw(self):
         """Matrices and rows get different sizes, so that taking another's norm or variance shows."""

@@ -11,28 +11,23 @@ from hydralm.kernels.registry import OPS
 from hydralm.kernels.rmsprop import Table, measure_rows
 from hydralm.training.rmsprop import RowRMSprop
 from tests.support.aot import GPUS, compile_launches
-from tests.support.numerics import DEVICE, assert_close
+from tests.support.numerics import DEVICE, GuardedMemory, assert_close
 
 BETA, EPS = 0.9, 1e-8
 SHAPES = [(70, 64), (33, 200), (5, 1), (0, 8)]
 
 
-class Problem:
+class Problem(GuardedMemory):
     """Equal arguments give equal operands, which lie in NaNs that no kernel may read or write."""
 
     def __init__(self, shapes, backend, decay=0.0):
+        super().__init__()
         self.generator = torch.Generator(DEVICE).manual_seed(0)
-        self.margins = []
         self.weights = [self.zeros(shape).normal_(generator=self.generator) for shape in shapes]
         for weight in self.weights:
             weight.grad = self.zeros(weight.shape)
         self.optimizer = RowRMSprop(dict.fromkeys(self.weights, decay), BETA, EPS, backend)
         self.scalars = torch.tensor([0.3, 4.0, 0.0], device=DEVICE)
-
-    def zeros(self, shape):
-        memory = torch.full((math.prod(shape) + 128,), math.nan, device=DEVICE)
-        self.margins += [memory[:64], memory[-64:]]
-        return memory[64:-64].zero_().view(shape)
 
     def draw(self):
         """Half of the rows are zero, and the others differ in size."""
