@@ -56,11 +56,8 @@ def inputs_of_projection(
     projected: Tensor, k_norm: Tensor, q_norm: Tensor, dt_bias: Tensor, layout: Layout
 ) -> Mamba3Inputs:
     """The op's inputs in two launches, for decoding without a compiler. They have no gradients."""
-    from hydralm.kernels.mamba3 import projection_kernels as kernels
-
-    keys, rates, angles = made = _empty_operands(projected, layout)
     own = (weight.float() for weight in (k_norm, q_norm, dt_bias))
-    kernels.launch(kernels.mamba3_make_operands, layout, projected, *own, *made)
+    keys, rates, angles = _make_operands(layout, projected, *own)
     (k, q), (z, v) = keys.unbind(2), layout.z_and_v(projected)
     adt, dt, trap = rates.permute(2, 0, 3, 1).contiguous()
     return Mamba3Inputs(q, k, v, adt, dt, trap, angles, z)
@@ -77,11 +74,8 @@ _LAYOUT = ", ".join(f"{kind.__name__} {name}" for name, kind in Layout.__annotat
 @on_operands_gpu
 def _forward(inputs: list[Tensor], starts: Tensor, *fields: Any) -> list[Tensor]:
     """y, and for the backward pass the states, keys, rates and angles."""
-    from hydralm.kernels.mamba3 import projection_kernels as kernels
-
     layout = Layout(*fields)
-    made = _empty_operands(inputs[0], layout)
-    kernels.launch(kernels.mamba3_make_operands, layout, *inputs[:4], *made)
+    made = _make_operands(layout, *inputs[:4])
     y, _, states = _scans(inputs, made, starts, layout).forward(None)
     return [y, states, *made]
 
@@ -106,6 +100,15 @@ def _backward(
     gradients = d_k, d_q, d_rates, d_angles, d_projected, sums
     kernels.launch(kernels.mamba3_projection_gradient, layout, *inputs[:4], *gradients)
     return [d_projected, *column_sums(sums), d_biases, d_gains]
+
+
+def _make_operands(layout: Layout, projected: Tensor, *own: Tensor) -> list[Tensor]:
+    """`own` are the two norms' weights and `dt_bias`, in fp32."""
+    from hydralm.kernels.mamba3 import projection_kernels as kernels
+
+    made = _empty_operands(projected, layout)
+    kernels.launch(kernels.mamba3_make_operands, layout, projected, *own, *made)
+    return made
 
 
 def _empty_operands(projected: Tensor, layout: Layout) -> list[Tensor]:
