@@ -308,7 +308,9 @@ def sum_slots(
     total = tl.zeros((TILE_N,), tl.float32)
     for choice in tl.static_range(TOP_K):
         slot = token * TOP_K + choice
-        total += _nan_unless_routed(tl.load(rows + slot * N + column, inside), tl.load(ids + slot), EXPERTS)
+        # A row is read once, so it should not push the newest of the others out of L2.
+        row = tl.load(rows + slot * N + column, inside, eviction_policy="evict_first")
+        total += _nan_unless_routed(row, tl.load(ids + slot), EXPERTS)
     if TERMS:
         choices = tl.arange(0, triton.next_power_of_2(TOP_K))
         term = tl.arange(0, triton.next_power_of_2(TERMS))
