@@ -119,7 +119,7 @@ def _backward(dq: Tensor, dk: Tensor, dv: Tensor, *operands: Any) -> tuple[Tenso
 
     d_projected, d_shift, d_embedding = _empty_gradients(dq, dk, dv, *operands)
     heads = Heads(*operands[4:])
-    shares = d_shift.new_empty(input_kernels.programs(d_projected, heads), *d_shift.shape)
+    shares = d_shift.new_empty(input_kernels.token_blocks(d_projected, heads), *d_shift.shape)
     tensors = dq.contiguous(), dk.contiguous(), dv.contiguous(), d_projected, shares, d_embedding
     input_kernels.launch(input_kernels.input_gradients, operands[:4], heads, tensors)
     return d_projected, shares.sum(0), d_embedding

@@ -7,7 +7,7 @@ from tests.support import aot
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 
-def results(heads, shifted, embedded, backend, dtype, rows=2, length=37, device=DEVICE):
+def results(heads, shifted, embedded, backend, dtype, rows=2, length=37, device=DEVICE, far=0):
     """Every output and gradient. The operands are the same bf16 values in any dtype."""
     generator = torch.Generator().manual_seed(0)
 
@@ -22,6 +22,7 @@ def results(heads, shifted, embedded, backend, dtype, rows=2, length=37, device=
         leaves["embedding"] = random(rows, length, key_width)
     doc_ids = (torch.rand(rows, length, generator=generator) < 4 / length).cumsum(1).to(device)
     positions = torch.arange(length, device=device) - document_starts(doc_ids, doc_ids)
+    positions += far * (positions > 0)
     with poisoned_memory():
         outputs = attention_inputs(**leaves, positions=positions, heads=heads, backend=backend)
         gradients = torch.autograd.grad(outputs, list(leaves.values()), [random(*y.shape) for y in outputs])
@@ -51,11 +52,17 @@ def test_in_bf16_over_long_rows(case):
         assert_close(got, expected[name], 4e-3, name)
 
 
+@pytest.mark.gpu
+def test_bf16s_quicker_cosine_holds_a_million_tokens_into_a_document():
+    expected = results(*CASES[0], "triton", torch.float32, far=2**20)
+    for name, got in results(*CASES[0], "triton", torch.bfloat16, far=2**20).items():
+        assert_close(got, expected[name], 4e-3, name)
+
+
 def launch_both():
     results(*CASES[0], "triton", torch.bfloat16, device="cpu")
 
 
 def test_the_kernels_compile_for_each_gpu_without_spills():
     for kernels in aot.compile_launches(launch_both, "sm_86", "sm_90").values():
-        # The cosine keeps a few words on the stack, for arguments far larger than ours.
-        assert [kernel.spilled_bytes <= 40 for kernel in kernels] == [True, True]
+        assert [kernel.spilled_bytes for kernel in kernels] == [0, 0]
