@@ -84,7 +84,9 @@ class MatchEmbedding(nn.Module):
         kind = 2 * longest + (follower == followers[..., :1])
         # A product, since a lookup's gradient would send every token to the same few rows. No match is all 0.
         one_hot = (kind == torch.arange(len(self.gain), device=kind.device)).to(dtype)
-        vectors = lookup((follower[..., 0] - 1).clamp(min=0), self.weight, dtype)
+        # For the same reason, tokens without a match take different rows, which the product then zeroes.
+        unused = _positions(symbols, starts) % len(self.weight)
+        vectors = lookup(torch.where(follower[..., 0] > 0, follower[..., 0] - 1, unused), self.weight, dtype)
         return vectors * (one_hot @ self.gain.to(dtype)) + one_hot @ self.bias.to(dtype)
 
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from hydralm.kernels.documents import document_starts
 from hydralm.model.embedding import Embedding, EmbeddingConfig
-from hydralm.model.ngrams import MATCH_LENGTHS, match_followers
+from hydralm.model.ngrams import MATCH_LENGTHS, MatchEmbedding, match_followers
 from hydralm.model.streams import StreamsConfig
 
 # Short phrases, repeated, give matches of every length.
@@ -30,6 +30,18 @@ def test_a_follower_comes_after_the_latest_match_in_the_document_and_the_window(
 
     expected = [[follower(position, length) for length in MATCH_LENGTHS] for position in range(len(text))]
     assert match_followers(tokens + 1, starts, window)[0].tolist() == expected
+
+
+def test_a_token_without_a_match_gets_no_vector_and_trains_no_row():
+    torch.manual_seed(0)
+    embedding = MatchEmbedding(vocab_size=5, width=8, window=16)
+    for parameter in embedding.parameters():
+        parameter.detach().normal_()
+    tokens = torch.tensor([[4, 2, 0, 1, 4, 3]])  # only the second 4 has a match, which a 2 followed
+    vectors = embedding(tokens + 1, torch.zeros_like(tokens), torch.float32)
+    vectors.sum().backward()
+    assert vectors[0].any(-1).nonzero().tolist() == [[4]]
+    assert embedding.weight.grad.any(-1).nonzero().tolist() == [[2]]
 
 
 @given(PHRASES, st.sets(st.integers(1, 60), max_size=2), st.integers(1, 60), st.integers(1, 9))
