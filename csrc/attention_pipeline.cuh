@@ -5,9 +5,9 @@
 // Macros:
 //   HEADS, GROUP   the query heads, and how many of them share a head of keys and values
 #pragma once
-#include "attention_tiles.cuh"
+#include "hopper_tiles.cuh"
 
-constexpr int OWNED = 128, WARPGROUP = 128, THREADS = 3 * WARPGROUP, CONSUMER_WARPS = 8;
+constexpr int OWNED = 128, THREADS = 3 * WARPGROUP, CONSUMER_WARPS = 8;
 constexpr float SCALE = DIM == 64 ? 0.125f : 0.08838834764831845f, SCALE_LOG2 = SCALE * 1.4426950408889634f;
 
 struct Problem {
@@ -73,7 +73,7 @@ struct Pipeline {
             Job& job = pipeline.jobs[turn.stage];
             Barrier& ready = pipeline.job_ready[turn.stage];
             pipeline.job_done[turn.stage].wait(turn.parity ^ 1);
-            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // the copies overwrite an earlier job's results
+            publish_to_copy_engine();  // the copies overwrite an earlier job's results
             const int left = sequences * tiles - 1 - uniform(lane() ? 0 : atomicAdd(problem.jobs_taken, 1));
             if (left < 0) {
                 if (lane() == 0) job.first = -1, ready.arrive();
@@ -180,10 +180,3 @@ struct Pipeline {
         }
     };
 };
-
-template <typename Layout>
-inline Layout& shared_memory_as() {
-    static_assert(sizeof(Layout) <= 227 * 1024);
-    extern __shared__ __align__(1024) unsigned char memory[];
-    return *reinterpret_cast<Layout*>(memory);
-}

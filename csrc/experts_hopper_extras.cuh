@@ -2,7 +2,7 @@
 #pragma once
 #include "experts_hopper_ptx.cuh"
 
-constexpr int WARPGROUP = 128, SHARED_MEMORY = 227 * 1024;
+constexpr int SHARED_MEMORY = 227 * 1024;
 
 // True in one lane of the warp, once all have come here.
 __device__ inline bool elected() {
@@ -15,9 +15,6 @@ __device__ inline bool elected() {
 __device__ inline void arrive_if(int condition, Barrier& barrier) {
     asm volatile(IF_FIRST_OPERAND("mbarrier.arrive.shared.b64 _, [%1]") ::"r"(condition), "r"(shared_address(&barrier)) : "memory");
 }
-
-// Makes this thread's writes to shared memory visible to the copy engine.
-__device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int THREADS>
 __device__ inline void sync_some() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
@@ -32,9 +29,6 @@ __device__ inline void send(float* to, const float* from, int count) {
         asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
                      ::"l"(to), "r"(shared_address(from)), "r"(4 * count) : "memory");
 }
-
-// Until all that this thread has sent has left shared memory.
-__device__ inline void wait_until_sent() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 __device__ inline void copy_16_bytes_if(int condition, void* to, const void* from) {
     asm volatile(IF_FIRST_OPERAND("cp.async.cg.shared.global [%1], [%2], 16") ::"r"(condition), "r"(shared_address(to)), "l"(from) : "memory");

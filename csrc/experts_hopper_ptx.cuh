@@ -5,6 +5,8 @@ __device__ inline unsigned shared_address(const void* pointer) { return __cvta_g
 
 using bf16 = unsigned short;
 
+constexpr int WARPGROUP = 128;
+
 struct alignas(64) TensorMap {
     unsigned char opaque[128];
 };
@@ -76,6 +78,12 @@ struct Cursor {
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Makes this thread's writes to shared memory visible to the copy engine.
+__device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Until all that this thread has sent has left shared memory.
+__device__ inline void wait_until_sent() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Zeros, unless `read`.
 __device__ inline void copy_16_bytes(void* to, const void* from, bool read = true) {

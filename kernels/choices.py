@@ -7,9 +7,9 @@ BACKENDS = {
     "m2rnn": ("cuda",),
     "attention": ("cuda", "triton"),
     "experts": ("cuda", "triton"),
-    "loss": ("triton",),
+    "loss": ("cuda", "triton"),
     "muon": ("triton",),
-    "mlp": ("triton",),
+    "mlp": ("cuda", "triton"),
     "rmsprop": ("triton",),
 }
 MAX_STREAMS = 8

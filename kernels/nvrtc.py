@@ -21,7 +21,7 @@ from torch import Tensor
 
 from hydralm.kernels.hardware import gpu_of
 
-__all__ = ["Binary", "CudaError", "Kernel", "Usage", "build", "load", "obstacle"]
+__all__ = ["Binary", "CudaError", "Kernel", "Usage", "build", "hopper_obstacle", "load", "obstacle"]
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 
@@ -50,6 +50,13 @@ def obstacle(device: torch.device | None = None) -> str:
     if device is not None and device.type == "cuda" and _architecture_of(device) not in architectures:
         return f"needs an NVRTC that knows {_architecture_of(device)}"
     return ""
+
+
+def hopper_obstacle(device: torch.device) -> str:
+    """The same for sources that use Hopper's own instructions. A plan on the meta device builds nothing."""
+    if gpu_of(device).capability != (9, 0):
+        return "needs compute capability 9.0"
+    return obstacle(device) if device.type == "cuda" else ""
 
 
 def build(source: str, architecture: str, **defines: int) -> Binary:

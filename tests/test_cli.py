@@ -22,7 +22,7 @@ REFUSALS = {
     "train train.steps=many": "should be a valid integer",
     "train model.mamba.rank=3 model.pattern=M": "model.mamba.rank=3 must be one of",
     "train model.pattern=W +model.mixers.W={type:attention,window:0}": "model.mixers.W.window=0",
-    "train kernels.loss=cuda": "is not a backend of loss",
+    "train kernels.muon=cuda": "is not a backend of muon",
     "train data.path=x": "has no effect with data=stdlib",
     "train init_from=somewhere optim.lr=-1": "optim.lr=-1",
     "train -m seed=0,1 model.norm=a,b": "No arm of the sweep can run",

@@ -23,9 +23,7 @@ class _Problem(ctypes.Structure):
 def obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
     if dtype != torch.bfloat16 or head_dim not in (64, 128):
         return "needs bf16 heads of width 64 or 128"
-    if gpu_of(device).capability != (9, 0):
-        return "needs compute capability 9.0"
-    return nvrtc.obstacle(device) if device.type == "cuda" else None
+    return nvrtc.hopper_obstacle(device)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, out: Tensor, log_sums: Tensor) -> None:

@@ -14,9 +14,10 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from hydralm.kernels import fused_product, nvrtc
 from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.loss.reference import IGNORED
-from hydralm.kernels.loss.softmax import exponentiate_logits, finish_rows
+from hydralm.kernels.loss.softmax import LARGEST_UNSHIFTED, LOG2_E, exponentiate_logits, finish_rows
 
 LOGITS_PER_CHUNK = 2**27  # 256 MiB in bf16
 TILE = 128  # tokens, and logits of each
@@ -32,6 +33,7 @@ def loss_and_gradients(
     factors: Tensor,
     gradients: tuple[Tensor, Tensor] | None,
     cap: float | None,
+    backend: str,
 ) -> None:
     """Fill `loss` and any `gradients`. That of hidden still lacks its rows' `factors`; weight's is fp32."""
     hidden, weight, targets = hidden.contiguous(), weight.to(hidden.dtype).contiguous(), targets.contiguous()
@@ -48,20 +50,32 @@ def loss_and_gradients(
 
     for start in range(0, tokens, chunk_size):
         rows, count = slice(start, start + chunk_size), min(chunk_size, tokens - start)
-        _exponentiate(hidden[rows], weight, scratch, partial_sums, constants)
+        d_logits = scratch[:count, :vocabulary]
+        if backend == "cuda":
+            _exponentiate_on_hopper(hidden[rows], weight, d_logits, partial_sums, cap)
+        else:
+            _exponentiate(hidden[rows], weight, scratch, partial_sums, constants)
         finish_rows[(count,)](
             hidden[rows], weight, targets[rows], scratch, partial_sums,
             losses[rows], factors[rows], normalised, IGNORED, **constants, num_warps=row_warps,
         )  # fmt: skip
         if gradients:
             d_hidden, d_weight = gradients
-            d_logits = scratch[:count, :vocabulary]
             torch.mm(d_logits, weight, out=d_hidden[rows])
             product: Any = partial(torch.addmm, d_weight) if start else torch.mm
             product(d_logits.T, normalised[:count], out=d_weight, **widen)
     torch.sum(losses, dim=0, out=loss)
     if gradients and not tokens:
         gradients[1].zero_()
+
+
+def _exponentiate_on_hopper(
+    hidden: Tensor, weight: Tensor, out: Tensor, sums: Tensor, cap: float | None
+) -> None:
+    limit = LARGEST_UNSHIFTED.value
+    macros = {"CAPPED": cap is not None, "SHIFTED": cap is None or cap * LOG2_E.value > limit}
+    kernel = nvrtc.load("loss_exponentials.cu", "exponentiate", out.device, **macros)
+    fused_product.launch(kernel, hidden, weight, out, rest=(sums, float(cap or 1), limit))
 
 
 def _exponentiate(

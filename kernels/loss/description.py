@@ -18,7 +18,7 @@ CHUNK_BYTES = 2**28
 
 
 def _select(requested: str, device: torch.device, dtype: torch.dtype, shape: Shape) -> Choice:
-    return select_backend(requested, device, dtype)
+    return select_backend(requested, device, dtype, shape["width"])
 
 
 def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:

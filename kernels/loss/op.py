@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from hydralm.kernels import fused_product
 from hydralm.kernels.backend import Choice, choose
 from hydralm.kernels.hardware import on_operands_gpu
 from hydralm.kernels.loss.reference import head_cross_entropy_reference
 
 
-def select_backend(requested: str, device: torch.device, dtype: torch.dtype) -> Choice:
-    takes_dtype = dtype in (torch.bfloat16, torch.float32)
-    return choose("loss", requested, device, {"triton": None if takes_dtype else "needs bf16 or fp32"})
+def select_backend(requested: str, device: torch.device, dtype: torch.dtype, width: int = 8) -> Choice:
+    obstacle = None if dtype in (torch.bfloat16, torch.float32) else "needs bf16 or fp32"
+    obstacles = {"cuda": fused_product.obstacle(device, dtype, width), "triton": obstacle}
+    return choose("loss", requested, device, obstacles)
 
 
 def head_cross_entropy(
@@ -33,28 +35,30 @@ def head_cross_entropy(
         )
     if cap is not None and not 0 < cap < math.inf:
         raise ValueError(f"cap must be a positive, finite number or None, got {cap}")
-    if select_backend(backend, hidden.device, hidden.dtype).backend == "torch":
+    backend = select_backend(backend, hidden.device, hidden.dtype, hidden.shape[1]).backend
+    if backend == "torch":
         return head_cross_entropy_reference(hidden, weight, targets, cap)
     with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _chunked(hidden, weight, targets, with_gradients, cap)[0]
+    return _chunked(hidden, weight, targets, with_gradients, cap, backend)[0]
 
 
 @torch.library.custom_op("hydralm::head_cross_entropy", mutates_args=())
 @on_operands_gpu
 def _chunked(
-    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool, cap: float | None
+    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool, cap: float | None, backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     from hydralm.kernels.loss.chunked import loss_and_gradients
 
-    loss, factors, d_hidden, d_weight = outputs = _empty_outputs(hidden, weight, targets, with_gradients, cap)
+    outputs = _empty_outputs(hidden, weight, targets, with_gradients, cap, backend)
+    loss, factors, d_hidden, d_weight = outputs
     gradients = (d_hidden, d_weight) if with_gradients else None
-    loss_and_gradients(hidden, weight, targets, loss, factors, gradients, cap)
+    loss_and_gradients(hidden, weight, targets, loss, factors, gradients, cap, backend)
     return outputs
 
 
 @_chunked.register_fake
 def _empty_outputs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool, cap: float | None
+    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool, cap: float | None, backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return (
         hidden.new_empty((), dtype=torch.float32),
@@ -72,7 +76,8 @@ def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
 
 def _scale_gradients(ctx: Any, d_loss: Tensor, *unused: None) -> tuple[Tensor | None, ...]:
     factors, d_hidden, d_weight = ctx.saved_tensors
-    return (d_hidden * (factors * d_loss)[:, None]).to(d_hidden.dtype), d_weight * d_loss, None, None, None
+    d_hidden = (d_hidden * (factors * d_loss)[:, None]).to(d_hidden.dtype)
+    return d_hidden, d_weight * d_loss, None, None, None, None
 
 
 _chunked.register_autograd(_scale_gradients, setup_context=_save_gradients)

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydralm.kernels.loss import IGNORED, chunked, head_cross_entropy
+from hydralm.kernels import nvrtc
+from hydralm.kernels.loss import IGNORED, chunked, head_cross_entropy, select_backend
 from tests.support.aot import GPUS, compile_launches
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
@@ -20,17 +21,17 @@ def make_inputs(tokens, width, vocabulary, dtype=torch.float32, scale=1.0):
     return hidden, weight, targets
 
 
-def check(hidden, weight, targets, tolerance, cap=None):
+def check(hidden, weight, targets, tolerance, cap=None, backend="triton"):
     exact = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight)]
     expected = head_cross_entropy(*exact, targets, "torch", cap=cap)
     with poisoned_memory():
-        got = head_cross_entropy(hidden, weight, targets, "triton", cap=cap)
+        got = head_cross_entropy(hidden, weight, targets, backend, cap=cap)
         grads = torch.autograd.grad(3 * got, (hidden, weight))
     assert_close(got, expected, tolerance, "loss")
     for grad, reference in zip(grads, torch.autograd.grad(3 * expected, exact), strict=True):
         assert_close(grad, reference, tolerance, "gradient")
     with torch.no_grad():
-        assert head_cross_entropy(hidden, weight, targets, "triton", cap=cap) == got
+        assert head_cross_entropy(hidden, weight, targets, backend, cap=cap) == got
 
 
 @settings(max_examples=6)
@@ -97,15 +98,57 @@ def test_wrong_shapes_are_named():
         head_cross_entropy(hidden, weight.T, targets)
 
 
+@pytest.fixture(params=["cuda", "triton"])
+def backend(request):
+    if request.param == "cuda" and (reason := nvrtc.hopper_obstacle(DEVICE)):
+        pytest.skip(reason)
+    return request.param
+
+
+def bf16_inputs(tokens, width, vocabulary, scale=1):
+    hidden, weight, targets = make_inputs(tokens, width, vocabulary, torch.bfloat16, scale)
+    return hidden, weight.detach().bfloat16().float().requires_grad_(), targets
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "width", "vocabulary", "scale"),
-    [(4500, 256, 32768, 1), (4500, 256, 50257, 15), (301, 100, 1000, 1), (3, 64, 70, 1)],
+    [(4500, 256, 32768, 1), (4500, 256, 50257, 15), (9001, 104, 1000, 1), (3, 64, 70, 1)],
 )
+@pytest.mark.parametrize("cap", [None, 15.0, 200.0])
+def test_bf16(backend, tokens, width, vocabulary, scale, cap):
+    check(*bf16_inputs(tokens, width, vocabulary, scale), 1e-2, cap, backend)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("cap", [None, 15.0])
-def test_bf16(tokens, width, vocabulary, scale, cap):
-    hidden, weight, targets = make_inputs(tokens, width, vocabulary, torch.bfloat16, scale)
-    check(hidden, weight.detach().bfloat16().float().requires_grad_(), targets, 1e-2, cap)
+def test_bf16_at_a_width_that_tma_cannot_take(cap):
+    check(*bf16_inputs(301, 100, 1000), 1e-2, cap, "auto")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offset", [-200.0, -46.0, 42.0, 200.0])
+def test_bf16_logits_far_from_zero(backend, offset):
+    hidden, weight, targets = bf16_inputs(600, 8, 700)
+    hidden.detach()[:, 0], weight.detach()[:, 0] = 1.0, offset
+    exact = head_cross_entropy(hidden.double(), weight.double(), targets, "torch")
+    got = head_cross_entropy(hidden, weight, targets, backend)
+    assert_close(got, exact, 1e-4)
+    assert_close(*(torch.autograd.grad(loss, weight)[0] for loss in (got, exact)), 1e-2)
+
+
+def test_an_h100_takes_the_cuda_backend_where_it_can():
+    def chosen(dtype, width):
+        return select_backend("auto", torch.device("meta"), dtype, width).backend
+
+    assert chosen(torch.bfloat16, 104) == "cuda"
+    assert chosen(torch.bfloat16, 100) == chosen(torch.float32, 104) == "triton"
+
+
+@pytest.mark.parametrize(("capped", "shifted"), [(0, 1), (1, 0), (1, 1)])
+def test_the_hopper_kernel_keeps_its_tiles_in_registers(capped, shifted):
+    (usage,) = nvrtc.build("loss_exponentials.cu", "sm_90a", CAPPED=capped, SHIFTED=shifted).usage.values()
+    assert usage.spilled_bytes == 0
 
 
 def launch():

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hydralm.kernels import nvrtc
 from hydralm.kernels.backend import BackendError
 from hydralm.kernels.mlp import products, relu2_mlp
 from hydralm.kernels.mlp.op import FEWEST_TOKENS
@@ -23,8 +26,15 @@ def make_inputs(tokens, width, hidden, dtype=torch.float32, device=DEVICE):
     return [t.requires_grad_() for t in (x, up.to(dtype).float(), down.to(dtype).float())]
 
 
-def fused(*inputs):
-    return relu2_mlp(*inputs, "triton")
+def fused(*inputs, backend="triton"):
+    return relu2_mlp(*inputs, backend)
+
+
+@pytest.fixture(params=["cuda", "triton"])
+def on_gpu(request):
+    if request.param == "cuda" and (reason := nvrtc.hopper_obstacle(DEVICE)):
+        pytest.skip(reason)
+    return partial(fused, backend=request.param)
 
 
 def results(run, inputs, d_y):
@@ -135,38 +145,59 @@ def test_it_compiles_into_one_graph_for_any_length():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "width", "hidden"), [(9001, 384, 1536), (1, 384, 1536), (301, 40, 200)])
-def test_bf16(tokens, width, hidden):
-    _, _, d_up, d_down = check(make_inputs((tokens,), width, hidden, torch.bfloat16), 1e-2)
+@pytest.mark.parametrize(
+    ("tokens", "width", "hidden"),
+    [(9001, 384, 1536), (1, 384, 1536), (301, 40, 200), (30000, 8, 264), (1100, 712, 8200)],
+)
+def test_bf16(on_gpu, tokens, width, hidden):
+    _, _, d_up, d_down = check(make_inputs((tokens,), width, hidden, torch.bfloat16), 1e-2, on_gpu)
     assert all((grad != grad.bfloat16()).any() for grad in (d_up, d_down))
 
 
 @pytest.mark.gpu
-def test_bf16_at_an_address_that_tma_cannot_take():
+def test_bf16_at_an_address_that_tma_cannot_take(on_gpu):
     x, up, down = make_inputs((301,), 40, 200, torch.bfloat16)
     shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x.detach())
-    check([shifted.requires_grad_(), up, down], 1e-2)
+    check([shifted.requires_grad_(), up, down], 1e-2, on_gpu)
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_on_new_values():
+def test_bf16_takes_no_tokens_and_keeps_a_nan_in_its_row(on_gpu):
+    check(make_inputs((0,), 40, 200, torch.bfloat16), 0.0, on_gpu)
+    x, up, down = make_inputs((2,), 40, 200, torch.bfloat16)
+    x.detach()[0, 0] = torch.nan
+    y = on_gpu(x, up, down)
+    assert y[0].isnan().all() and y[1].isfinite().all()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_on_new_values(on_gpu):
     inputs, graph = make_inputs((500,), 384, 1536, torch.bfloat16), torch.cuda.CUDAGraph()
     d_y = torch.randn_like(inputs[0])
-    results(fused, inputs, d_y)
+    results(on_gpu, inputs, d_y)
     with torch.cuda.graph(graph):
-        replayed = results(fused, inputs, d_y)
+        replayed = results(on_gpu, inputs, d_y)
     inputs[0].detach().normal_()
     graph.replay()
-    for got, expected in zip(replayed, results(fused, inputs, d_y), strict=True):
+    for got, expected in zip(replayed, results(on_gpu, inputs, d_y), strict=True):
         assert_close(got, expected, 1e-3)
+
+
+def test_an_h100_takes_the_cuda_backend_and_keeps_its_tiles_in_registers():
+    shape = {"width": 32, "hidden": 64, "activation": "relu2"}
+    assert OPS["mlp"].select("auto", META, torch.bfloat16, shape).backend == "cuda"
+    with pytest.raises(BackendError, match="needs bf16"):
+        OPS["mlp"].select("cuda", META, torch.float32, shape)
+    usage = nvrtc.build("mlp_products.cu", "sm_90a").usage
+    assert [kernel.spilled_bytes for kernel in usage.values()] == [0, 0]
 
 
 def launch():
     for tokens in (1, 160):
         x, h = (torch.zeros(tokens, size, dtype=torch.bfloat16) for size in (384, 1536))
         up = torch.zeros(1536, 384, dtype=torch.bfloat16)
-        torch.ops.hydralm.relu2_linear(x, up)
-        torch.ops.hydralm.relu2_linear_backward(x, up.T, h)
+        torch.ops.hydralm.relu2_linear(x, up, "triton")
+        torch.ops.hydralm.relu2_linear_backward(x, up.T, h, "triton")
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="compiles for GPUs that are absent")

@@ -57,7 +57,7 @@ MISTAKES = [
     ("parallel.ep=2", "parallel.ep=2 must divide the number of ranks, 1"),
     ("kernels.mamba3=triton", "kernels.mamba3=triton needs a CUDA GPU, and the device is cpu. Use"),
     ("kernels.experts=cuda", "kernels.experts=cuda needs a CUDA GPU"),
-    ("kernels.loss=cuda", "kernels.loss=cuda is not a backend of loss. Use one of: auto, torch, triton."),
+    ("kernels.muon=cuda", "kernels.muon=cuda is not a backend of muon. Use one of: auto, torch, triton."),
     ("model.pattern=- kernels.mamba3=trtion", "kernels.mamba3=trtion"),
 ]
 

@@ -1,10 +1,10 @@
-// Tiles of bf16 heads in shared memory and in registers, and Hopper's products of them (sm_90a).
+// Tiles of bf16 values in shared memory and in registers, and Hopper's products of them (sm_90a).
 //
 // A warpgroup holds 64 rows, a warp 16 of them, and a thread parts of two rows that lie 8 apart.
 // Of a thread's fp32 values, number i is in its row i / 2 % 2, at column i / 4 * 8 + lane % 4 * 2 + i % 2.
 //
 // Macros:
-//   DIM   a head's width, 64 or 128
+//   DIM   a tile's width, 64 or 128
 #pragma once
 #include "experts_hopper_ptx.cuh"
 
@@ -17,6 +17,13 @@ using Tile = uint4[DIM / BOX][ROWS][8];
 // The left operand of a product, in registers.
 template <int COLUMNS>
 using Fragments = unsigned[COLUMNS / 16][4];
+
+template <typename Layout>
+inline Layout& shared_memory_as() {
+    static_assert(sizeof(Layout) <= 227 * 1024);
+    extern __shared__ __align__(1024) unsigned char memory[];
+    return *reinterpret_cast<Layout*>(memory);
+}
 
 inline int lane() { return threadIdx.x % 32; }
 
@@ -80,9 +87,9 @@ inline void round_to_fragments(unsigned (&to)[PARTS][4], const float (&from)[8 *
         asm volatile("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(to[i / 4][i % 4]) : "f"(from[2 * i + 1]), "f"(from[2 * i]));
 }
 
-// Writes the first `count` of a warp's rows to `out`. They pass through `staging`, to leave in whole lines.
+// Rounds a warp's rows, and writes them to the tile from its row `first` on.
 template <int ROWS>
-inline void store_rows(bf16* out, int row_stride, int count, const float (&values)[DIM / 2], Tile<ROWS>& staging, int first) {
+inline void stage_rows(Tile<ROWS>& staging, int first, const float (&values)[DIM / 2]) {
     Fragments<DIM> rounded;
     round_to_fragments(rounded, values);
 #pragma unroll
@@ -90,6 +97,12 @@ inline void store_rows(bf16* out, int row_stride, int count, const float (&value
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                      ::"r"(fragment_address(staging, first, part)),
                        "r"(rounded[part][0]), "r"(rounded[part][1]), "r"(rounded[part][2]), "r"(rounded[part][3]) : "memory");
+}
+
+// Writes the first `count` of a warp's rows to `out`. They pass through `staging`, to leave in whole lines.
+template <int ROWS>
+inline void store_rows(bf16* out, int row_stride, int count, const float (&values)[DIM / 2], Tile<ROWS>& staging, int first) {
+    stage_rows(staging, first, values);
     __syncwarp();
     constexpr int PIECES = DIM / 8;
 #pragma unroll

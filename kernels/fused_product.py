@@ -1,0 +1,45 @@
+"""Launches the kernels that are built on csrc/fused_product.cuh: matrix products with an epilogue."""
+
+import ctypes
+import math
+
+import torch
+from torch import Tensor
+
+from hydralm.kernels import nvrtc
+from hydralm.kernels.hardware import gpu_of
+
+TILE, BOX, CLUSTER, THREADS = 128, 64, 2, 384
+
+
+def obstacle(device: torch.device, dtype: torch.dtype, *widths: int) -> str | None:
+    if dtype != torch.bfloat16 or any(width % 8 or not width for width in widths):
+        return "needs bf16, and widths that are multiples of 8"
+    return nvrtc.hopper_obstacle(device)
+
+
+def launch(
+    kernel: nvrtc.Kernel,
+    left: Tensor,
+    right: Tensor,
+    out: Tensor,
+    *,
+    h: Tensor | None = None,
+    rest: tuple[object, ...] = (),
+) -> None:
+    """Fill `out`. The epilogue may read `h`, which has the same shape, and takes the arguments in `rest`."""
+    (rows, columns), gpu = out.shape, gpu_of(out.device)
+    if not out.numel():
+        return
+    boxed = [(_aligned(left), TILE), (_aligned(right), BOX), (out, TILE)]
+    boxed += [] if h is None else [(_aligned(h), TILE)]
+    maps = [kernel.tensor_map(matrix, box_rows) for matrix, box_rows in boxed]
+    problem = (ctypes.c_int * 3)(rows, columns, left.shape[1])
+    jobs = math.ceil(rows / (CLUSTER * TILE)) * math.ceil(columns / TILE)
+    grid = (CLUSTER * min(jobs, gpu.multiprocessors // CLUSTER),)
+    kernel.launch(grid, THREADS, problem, *maps, *rest, shared_memory=gpu.shared_memory)
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """The copy engine needs an address that is a multiple of 16."""
+    return matrix.clone() if matrix.data_ptr() % 16 else matrix
