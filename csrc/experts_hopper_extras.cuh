@@ -1,15 +1,8 @@
 // What only the experts need of Hopper's instructions.
 #pragma once
-#include "experts_hopper_ptx.cuh"
+#include "hopper_ptx.cuh"
 
 constexpr int SHARED_MEMORY = 227 * 1024;
-
-// True in one lane of the warp, once all have come here.
-__device__ inline bool elected() {
-    int chosen;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
-    return chosen;
-}
 
 // It is predicated, because a branch would get in the way of interleaving.
 __device__ inline void arrive_if(int condition, Barrier& barrier) {

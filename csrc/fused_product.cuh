@@ -2,38 +2,44 @@
 // epilogue runs while the other multiplies its next tile. L2's bandwidth would be the limit, so the two
 // blocks of a cluster take tiles above one another, and share their copy of the right operand.
 //
-// An epilogue has:
-//   DOWN           the right operand is [terms, columns], and not [columns, terms]
-//   READS          the staging tile first gets the same tile of another matrix
-//   operator()     turns a warp's 16 rows of sums into results
+// Macros:
+//   BACKWARD   The right operand is [terms, columns], and not [columns, terms]. And the epilogue finds, in its
+//              staging tile, the same tile of a matrix that the forward pass saved.
 #pragma once
 #define DIM 128
 #include "hopper_tiles.cuh"
 
-constexpr int SIDE = DIM, STAGES = 5, CLUSTER = 2, THREADS = 3 * WARPGROUP;
+constexpr int SIDE = DIM, CLUSTER = 2, THREADS = 3 * WARPGROUP;
+// Results leave through a staging tile. Unless it is filled ahead, both warpgroups can use the same one.
+constexpr int STAGING = BACKWARD ? 2 : 1, STAGES = 7 - STAGING;
 
 struct Problem {
     int rows, columns, terms;
 
     int steps() const { return (terms + BOX - 1) / BOX; }
+    int across() const { return (columns + SIDE - 1) / SIDE; }
 };
 
-// A block's tiles: those number `first`, `first + every`, and so on.
+// A block's tiles: those number `first`, `first + every`, and so on. Tiles that run together span the smaller
+// operand, which then stays in L2 while the other is read once.
 struct Walk {
-    const Problem& problem;
-    int index, stride, row, column;
+    const int down, across;
+    const bool by_rows;
+    const int span = by_rows ? across : down;
+    int inner, outer, inner_stride, outer_stride, row, column;
 
     Walk(const Problem& problem, int first, int every)
-        : problem(problem), index((first * gridDim.x + blockIdx.x) / CLUSTER), stride(every * gridDim.x / CLUSTER) {}
+        : down((problem.rows + CLUSTER * SIDE - 1) / (CLUSTER * SIDE)), across(problem.across()), by_rows(problem.columns <= problem.rows) {
+        const int index = (first * gridDim.x + blockIdx.x) / CLUSTER, stride = every * gridDim.x / CLUSTER;
+        inner = index % span, outer = index / span, inner_stride = stride % span, outer_stride = stride / span;
+    }
 
-    // Tiles that run together span the smaller operand, which then stays in L2 while the other is read once.
+    // A division here would hold up the copies.
     bool next() {
-        const int down = (problem.rows + CLUSTER * SIDE - 1) / (CLUSTER * SIDE), across = (problem.columns + SIDE - 1) / SIDE;
-        if (index >= down * across) return false;
-        const bool by_rows = problem.columns <= problem.rows;
-        row = ((by_rows ? index / across : index % down) * CLUSTER + blockIdx.x % CLUSTER) * SIDE;
-        column = (by_rows ? index % across : index / down) * SIDE;
-        index += stride;
+        if (inner >= span) inner -= span, ++outer;
+        if (outer >= (by_rows ? down : across)) return false;
+        row = ((by_rows ? outer : inner) * CLUSTER + blockIdx.x % CLUSTER) * SIDE, column = (by_rows ? inner : outer) * SIDE;
+        inner += inner_stride, outer += outer_stride;
         return true;
     }
 };
@@ -46,7 +52,7 @@ struct Place {
 };
 
 struct Shared {
-    Tile<SIDE> staging[2];
+    Tile<SIDE> staging[STAGING];
     struct {
         uint4 left[2][BOX][8], right[2][BOX][8];
     } stages[STAGES];
@@ -54,7 +60,6 @@ struct Shared {
     Barrier turn[2], vacant[2], staged[2];  // of each computing warpgroup
 };
 
-template <bool DOWN>
 inline void copy_operands(Shared& shared, const Problem& problem, const TensorMap& left, const TensorMap& right) {
     const int rank = blockIdx.x % CLUSTER;
     Cursor<STAGES> cursor;
@@ -66,20 +71,19 @@ inline void copy_operands(Shared& shared, const Problem& problem, const TensorMa
             shared.empty[cursor.stage].wait(cursor.parity ^ 1);
             full.arrive_expecting(sizeof(stage));
             full.copy_box<1>(stage.left, left, tile.row, term);
-            full.copy_box<CLUSTER>(stage.right[rank], right, DOWN ? term : column, DOWN ? column : term);
+            full.copy_box<CLUSTER>(stage.right[rank], right, BACKWARD ? term : column, BACKWARD ? column : term);
         }
 }
 
-template <bool READS>
-inline void copy_results(Shared& shared, const Problem& problem, int group, const TensorMap& other, const TensorMap& out) {
-    Tile<SIDE>& staging = shared.staging[group];
-    int parity = 0;
-    for (Walk tile(problem, group, 2); tile.next(); parity ^= 1) {
-        shared.vacant[group].arrive_expecting(READS * sizeof(staging));
-        if (READS)
-            for (int strip = 0; strip < 2; ++strip)
-                shared.vacant[group].copy_box<1>(staging[strip], other, tile.row, tile.column + strip * BOX);
-        shared.staged[group].wait(parity);
+inline void copy_results(Shared& shared, const Problem& problem, int which, const TensorMap& saved, const TensorMap& out) {
+    Tile<SIDE>& staging = shared.staging[which];
+    int number = which;
+    for (Walk tile(problem, which, STAGING); tile.next(); number += STAGING) {
+        Barrier& vacant = shared.vacant[number % 2];
+        vacant.arrive_expecting(BACKWARD * sizeof(staging));
+        if (BACKWARD)
+            for (int strip = 0; strip < 2; ++strip) vacant.copy_box<1>(staging[strip], saved, tile.row, tile.column + strip * BOX);
+        shared.staged[number % 2].wait(number / 2 % 2);
         for (int strip = 0; strip < 2; ++strip)
             asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                          ::"l"(&out), "r"(tile.column + strip * BOX), "r"(tile.row), "r"(shared_address(staging[strip])) : "memory");
@@ -88,19 +92,19 @@ inline void copy_results(Shared& shared, const Problem& problem, int group, cons
 }
 
 // Starts a stage's products, and gives its slot.
-template <int ADD, int DOWN>
+template <int ADD>
 inline int start_step(float (&sums)[2][SIDE / 2], Shared& shared, Cursor<STAGES>& cursor) {
     const int slot = cursor.stage;
     const auto& stage = shared.stages[slot];
-    const auto left = swizzled_descriptor(stage.left), right = swizzled_descriptor(stage.right, DOWN ? sizeof(stage.right[0]) : 16);
+    const auto left = swizzled_descriptor(stage.left), right = swizzled_descriptor(stage.right, BACKWARD ? sizeof(stage.right[0]) : 16);
     shared.full[slot].wait(cursor.parity);
     cursor.advance();
     begin_products();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) product<ADD, DOWN>(sums[half], left + half * BOX * 8, right);
+    for (int half = 0; half < 2; ++half) product<ADD, BACKWARD>(sums[half], left + half * BOX * 8, right);
 #pragma unroll
     for (int i = 2; i < 8; ++i)
-        product<1, DOWN>(sums[i % 2], left + i % 2 * BOX * 8 + i / 2 * 2, right + i / 2 * (DOWN ? 16 * 8 : 2));
+        product<1, BACKWARD>(sums[i % 2], left + i % 2 * BOX * 8 + i / 2 * 2, right + i / 2 * (BACKWARD ? 16 * 8 : 2));
     commit_products();
     return slot;
 }
@@ -123,10 +127,10 @@ inline void compute(Shared& shared, const Problem& problem, int group, const Epi
 #pragma unroll
         for (int i = 0; i < SIDE; ++i) asm volatile("" : "=f"(sums[i % 2][i / 2]));  // the first product ignores them
         shared.turn[group].wait(parity ^ !group);
-        int slot = start_step<0, Epilogue::DOWN>(sums, shared, cursor);
+        int slot = start_step<0>(sums, shared, cursor);
 #pragma unroll 1
         for (int step = 1; step < steps; ++step) {
-            const int next = start_step<1, Epilogue::DOWN>(sums, shared, cursor);
+            const int next = start_step<1>(sums, shared, cursor);
             wait_for_products<1>();
             release(slot);
             slot = next;
@@ -137,22 +141,22 @@ inline void compute(Shared& shared, const Problem& problem, int group, const Epi
         release(slot);
         skip_tile();
 
-        shared.vacant[group].wait(parity);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int first = half * BOX + warp_row;
-            epilogue(sums[half], Place{tile.row + first, tile.column, shared.staging[group], first});
-            stage_rows(shared.staging[group], first, sums[half]);
-        }
+        Tile<SIDE>& staging = shared.staging[group % STAGING];
+        if (BACKWARD) shared.vacant[group].wait(parity);
+        epilogue(sums[0], Place{tile.row + warp_row, tile.column, staging, warp_row});
+        epilogue(sums[1], Place{tile.row + BOX + warp_row, tile.column, staging, BOX + warp_row});
+        if (!BACKWARD) hold(sums[0]), hold(sums[1]), shared.vacant[group].wait(parity);
+        stage_rows(staging, warp_row, sums[0]), stage_rows(staging, BOX + warp_row, sums[1]);
         publish_to_copy_engine();
         shared.staged[group].arrive();
     }
 }
 
-// out = epilogue(left · right). The copy engine supplies zeros outside the operands, and writes nothing outside `out`.
+// out = epilogue(left · right), which gets a warp's 16 rows at a time.
+// The copy engine supplies zeros outside the operands, and writes nothing outside `out`.
 template <class Epilogue>
 inline void fused_product(
-    const Problem& problem, const TensorMap& left, const TensorMap& right, const TensorMap& other, const TensorMap& out,
+    const Problem& problem, const TensorMap& left, const TensorMap& right, const TensorMap& saved, const TensorMap& out,
     const Epilogue& epilogue) {
     Shared& shared = shared_memory_as<Shared>();
     if (threadIdx.x == 0) {
@@ -165,8 +169,8 @@ inline void fused_product(
     const int warp = uniform(threadIdx.x / 32);
     if (warp < 4) {
         give_up_registers<40>();
-        if (warp == 2 && lane() == 0) copy_operands<Epilogue::DOWN>(shared, problem, left, right);
-        if (warp < 2 && lane() == 0) copy_results<Epilogue::READS>(shared, problem, warp, other, out);
+        if (warp == STAGING && elected()) copy_operands(shared, problem, left, right);
+        if (warp < STAGING && elected()) copy_results(shared, problem, warp, saved, out);
         __syncwarp();
         sync_cluster();  // the other block still arrives at this one's barriers
     } else {

@@ -6,7 +6,7 @@
 // Macros:
 //   DIM   a tile's width, 64 or 128
 #pragma once
-#include "experts_hopper_ptx.cuh"
+#include "hopper_ptx.cuh"
 
 constexpr int BOX = 64;  // the rows and the columns of one copy
 

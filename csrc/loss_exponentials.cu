@@ -3,17 +3,16 @@
 // Macros:
 //   CAPPED    the logits have a cap
 //   SHIFTED   they may be large enough to need a shift
+#define BACKWARD 0
 #include "fused_product.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
-struct Exponentiate {
-    static constexpr bool DOWN = false, READS = false;
-    const Problem& problem;
-    uint2* partial_sums;
-    float unit, inverse_cap, largest_unshifted;
-
-    void operator()(float (&values)[SIDE / 2], Place place) const {
+// Without a cap, `cap` is 1.
+FUSED_PRODUCT exponentiate_logits(
+    const Problem problem, MATRIX hidden, MATRIX weight, MATRIX unused, MATRIX out, uint2* partial_sums, float cap, float largest_unshifted) {
+    const float unit = cap * LOG2_E, inverse_cap = __fdividef(1, cap);
+    fused_product(problem, hidden, weight, unused, out, [&](float (&values)[SIDE / 2], Place place) {
         if (CAPPED) {
 #pragma unroll
             for (int i = 0; i < SIDE / 2; ++i) asm("tanh.approx.f32 %0, %1;" : "=f"(values[i]) : "f"(values[i] * inverse_cap));
@@ -40,13 +39,7 @@ struct Exponentiate {
         for (int i = 0; i < 2; ++i) {
             const long long row = place.row + lane() / 4 + 8 * i;
             const uint2 pair = {__float_as_uint(shift[i]), __float_as_uint(sum_of_row(total[2 * i] + total[2 * i + 1]))};
-            store_if(lane() % 4 == 0 && row < problem.rows, partial_sums + row * ((problem.columns + SIDE - 1) / SIDE) + place.column / SIDE, pair);
+            store_if(lane() % 4 == 0 && row < problem.rows, partial_sums + row * problem.across() + place.column / SIDE, pair);
         }
-    }
-};
-
-FUSED_PRODUCT exponentiate(
-    const Problem problem, MATRIX hidden, MATRIX weight, MATRIX out,
-    uint2* partial_sums, float cap, float largest_unshifted) {
-    fused_product(problem, hidden, weight, out, out, Exponentiate{problem, partial_sums, cap * LOG2_E, __fdividef(1, cap), largest_unshifted});
+    });
 }

@@ -1,7 +1,7 @@
-// The instructions that Mamba-3's scans need beyond those of the experts (sm_90a).
+// The instructions that Mamba-3's scans need beyond the common ones (sm_90a).
 #pragma once
 
-#include "experts_hopper_ptx.cuh"
+#include "hopper_ptx.cuh"
 
 #ifndef CLUSTER
 #define CLUSTER 1
@@ -50,9 +50,7 @@ __device__ inline void multiply_in_warp(float (&d)[4], const Pair (&a)[4], Pair 
 template <class Work>
 __device__ inline void in_one_thread_of(bool this_warp, Work work) {
     if (!this_warp) return;
-    int elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }" : "=r"(elected));
-    if (elected) work();
+    if (elected()) work();
     __syncwarp();
 }
 

@@ -24,16 +24,15 @@ def launch(
     right: Tensor,
     out: Tensor,
     *,
-    h: Tensor | None = None,
+    saved: Tensor | None = None,
     rest: tuple[object, ...] = (),
 ) -> None:
-    """Fill `out`. The epilogue may read `h`, which has the same shape, and takes the arguments in `rest`."""
+    """Fill `out`. The epilogue may read `saved`, of the same shape, and takes the arguments in `rest`."""
     (rows, columns), gpu = out.shape, gpu_of(out.device)
     if not out.numel():
         return
-    boxed = [(_aligned(left), TILE), (_aligned(right), BOX), (out, TILE)]
-    boxed += [] if h is None else [(_aligned(h), TILE)]
-    maps = [kernel.tensor_map(matrix, box_rows) for matrix, box_rows in boxed]
+    left, right, saved = map(_aligned, (left, right, out if saved is None else saved))
+    maps = map(kernel.tensor_map, (left, right, saved, out), (TILE, BOX, TILE, TILE))
     problem = (ctypes.c_int * 3)(rows, columns, left.shape[1])
     jobs = math.ceil(rows / (CLUSTER * TILE)) * math.ceil(columns / TILE)
     grid = (CLUSTER * min(jobs, gpu.multiprocessors // CLUSTER),)

@@ -74,7 +74,7 @@ def _exponentiate_on_hopper(
 ) -> None:
     limit = LARGEST_UNSHIFTED.value
     macros = {"CAPPED": cap is not None, "SHIFTED": cap is None or cap * LOG2_E.value > limit}
-    kernel = nvrtc.load("loss_exponentials.cu", "exponentiate", out.device, **macros)
+    kernel = nvrtc.load("loss_exponentials.cu", "exponentiate_logits", out.device, **macros)
     fused_product.launch(kernel, hidden, weight, out, rest=(sums, float(cap or 1), limit))
 
 

@@ -106,8 +106,8 @@ def _empty_d_z(d_y: Tensor, down: Tensor, h: Tensor, backend: str) -> Tensor:
 def _multiply(left: Tensor, weight: Tensor, h: Tensor | None, out: Tensor, backend: str) -> None:
     """Fill `out` with relu(left @ weight.T)² or, given h, with (left @ weight) · 2√h."""
     if backend == "cuda":
-        kernel = nvrtc.load("mlp_products.cu", "activate" if h is None else "activate_backward", out.device)
-        fused_product.launch(kernel, left, weight, out, h=h)
+        kernel = nvrtc.load("mlp_products.cu", "relu2_product", out.device, BACKWARD=h is not None)
+        fused_product.launch(kernel, left, weight, out, saved=h)
     else:
         from hydralm.kernels.mlp import products
 

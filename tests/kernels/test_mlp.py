@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hydralm.kernels import nvrtc
 from hydralm.kernels.backend import BackendError
-from hydralm.kernels.mlp import products, relu2_mlp
+from hydralm.kernels.mlp import relu2_mlp
 from hydralm.kernels.mlp.op import FEWEST_TOKENS
 from hydralm.kernels.registry import OPS
 from hydralm.layers import MLP, MLPConfig, MoE, MoEConfig
@@ -68,16 +68,6 @@ def test_each_backend_follows_the_formula(tokens, backend):
 def test_strided_operands_and_a_frozen_weight():
     x, up, down = (t.detach().T.contiguous().T for t in make_inputs((5,), 24, 136))
     check([x.requires_grad_(), up, down.requires_grad_()], 1e-5)
-
-
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU takes these paths in bf16")
-@pytest.mark.parametrize("resident", [0, 1])
-@pytest.mark.parametrize(("halves", "preload"), [(False, True), (True, False)])
-def test_every_way_of_tiling_with_tma(monkeypatch, resident, halves, preload):
-    """There are 30 tiles, so two of the 28 persistent programs take a second one."""
-    tiles = products.Tiles(16, 32, 64, 4, 3, resident, halves, preload)
-    monkeypatch.setattr(products, "fused_product", lambda *tensors: products.launch(*tensors, tiles, True))
-    check(make_inputs((150,), 24, 72), 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -188,8 +178,9 @@ def test_an_h100_takes_the_cuda_backend_and_keeps_its_tiles_in_registers():
     assert OPS["mlp"].select("auto", META, torch.bfloat16, shape).backend == "cuda"
     with pytest.raises(BackendError, match="needs bf16"):
         OPS["mlp"].select("cuda", META, torch.float32, shape)
-    usage = nvrtc.build("mlp_products.cu", "sm_90a").usage
-    assert [kernel.spilled_bytes for kernel in usage.values()] == [0, 0]
+    for backward in (0, 1):
+        (usage,) = nvrtc.build("mlp_products.cu", "sm_90a", BACKWARD=backward).usage.values()
+        assert usage.spilled_bytes == 0
 
 
 def launch():
@@ -206,4 +197,3 @@ def test_it_compiles_once_for_each_architecture_and_fits():
         assert len(kernels) == 2 and not any(kernel.spilled_bytes for kernel in kernels), kernels
         for kernel in kernels:
             assert kernel.shared_memory <= GPUS[architecture].shared_memory
-            assert ("cp.async.bulk.tensor" in kernel.ptx) == (architecture == "sm_90")

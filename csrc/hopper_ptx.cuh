@@ -11,6 +11,13 @@ struct alignas(64) TensorMap {
     unsigned char opaque[128];
 };
 
+// True in one lane of the warp, once all have come here.
+__device__ inline bool elected() {
+    int chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+    return chosen;
+}
+
 struct Barrier {
     unsigned long long state;
 
