@@ -16,7 +16,7 @@ SHAPES = {
     "m2rnn": {"key_dim": 64, "value_dim": 16},
     "attention": {"head_dim": 128},
     "experts": {"experts": 32, "width": 1024, "hidden": 512, "weights": "mxfp4"},
-    "loss": {"cap": None},
+    "loss": {"width": 64, "vocab_size": 256, "cap": None},
 }
 
 
