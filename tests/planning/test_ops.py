@@ -6,6 +6,7 @@ import operator
 import pytest
 import torch
 
+import hydralm.layers  # noqa: F401  (it defines the operators that only layers call)
 from hydralm.kernels.registry import OPS
 from hydralm.ops import BackendError, register_op
 
