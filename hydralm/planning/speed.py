@@ -13,7 +13,7 @@ from hydralm.training.muon import BATCH_ELEMENTS, ITERATIONS
 
 CALIBRATED_CARD = "h100"
 # For each traced kernel, with the small ones that it brings along.
-LAUNCH_SECONDS = 4e-6
+LAUNCH_SECONDS = 3.5e-6
 # What the host takes for the same, when no CUDA graph replays it.
 HOST_SECONDS = 200e-6
 

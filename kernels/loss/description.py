@@ -37,7 +37,7 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
 def _cost(flops: int, hidden: Tensor, weight: Tensor, *_: Any) -> Work:
     """One chunk of logits, and the weight in their precision."""
     logits = min(CHUNK_BYTES, len(hidden) * len(weight) * hidden.itemsize)
-    return Work(Efficiency(0.6), flops, logits + weight.numel() * hidden.itemsize)
+    return Work(Efficiency(0.65), flops, logits + weight.numel() * hidden.itemsize)
 
 
 LOSS = Op("loss", BACKENDS["loss"], _select, _cases, {"hydralm::head_cross_entropy": _cost})
