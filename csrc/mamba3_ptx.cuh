@@ -124,7 +124,7 @@ __device__ inline void store_matrices(unsigned row, const Pair (&x)[4]) {
 
 // A barrier after which the matrix units and the copy engine see what the threads wrote to shared memory.
 __device__ inline void publish_tiles() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_to_copy_engine();
     __syncthreads();
 }
 

@@ -4,14 +4,10 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-import pytest
 import torch
 
-from hydralm.kernels.hardware import gpu_of
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
-
-needs_hopper = pytest.mark.skipif(gpu_of(DEVICE).capability != (9, 0), reason="needs a Hopper GPU")
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,12 @@ from hydralm.kernels import nvrtc
 from hydralm.kernels.attention import document_attention, flash, select_backend
 from hydralm.kernels.backend import BackendError
 from hydralm.kernels.documents import document_starts
-from hydralm.kernels.hardware import gpu_of
 from tests.support.aot import GPUS, compile_launches
+from tests.support.hopper import GPU_BACKENDS
 from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
-
-on_hopper = pytest.mark.skipif(gpu_of(DEVICE).capability != (9, 0), reason="needs a Hopper GPU")
-GPU_BACKENDS = ["triton", pytest.param("cuda", marks=on_hopper)]
 
 
 def starts_of(rows, window=None):

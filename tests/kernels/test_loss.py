@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hydralm.kernels import nvrtc
 from hydralm.kernels.loss import IGNORED, chunked, head_cross_entropy, select_backend
 from tests.support.aot import GPUS, compile_launches
+from tests.support.hopper import GPU_BACKENDS
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 
@@ -98,13 +99,6 @@ def test_wrong_shapes_are_named():
         head_cross_entropy(hidden, weight.T, targets)
 
 
-@pytest.fixture(params=["cuda", "triton"])
-def backend(request):
-    if request.param == "cuda" and (reason := nvrtc.hopper_obstacle(DEVICE)):
-        pytest.skip(reason)
-    return request.param
-
-
 def bf16_inputs(tokens, width, vocabulary, scale=1):
     hidden, weight, targets = make_inputs(tokens, width, vocabulary, torch.bfloat16, scale)
     return hidden, weight.detach().bfloat16().float().requires_grad_(), targets
@@ -116,6 +110,7 @@ def bf16_inputs(tokens, width, vocabulary, scale=1):
     [(4500, 256, 32768, 1), (4500, 256, 50257, 15), (9001, 104, 1000, 1), (3, 64, 70, 1)],
 )
 @pytest.mark.parametrize("cap", [None, 15.0, 200.0])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_bf16(backend, tokens, width, vocabulary, scale, cap):
     check(*bf16_inputs(tokens, width, vocabulary, scale), 1e-2, cap, backend)
 
@@ -128,6 +123,7 @@ def test_bf16_at_a_width_that_tma_cannot_take(cap):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("offset", [-200.0, -46.0, 42.0, 200.0])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_bf16_logits_far_from_zero(backend, offset):
     hidden, weight, targets = bf16_inputs(600, 8, 700)
     hidden.detach()[:, 0], weight.detach()[:, 0] = 1.0, offset

@@ -10,13 +10,14 @@ import torch
 
 from hydralm.kernels.hardware import RTX_3060, gpu_of
 from hydralm.kernels.mamba3 import Mamba3Inputs, gpu, tma
-from tests.kernels.mamba3_cases import BASE, assert_results_close, make, needs_hopper, run_in_pieces
+from tests.kernels.mamba3_cases import BASE, assert_results_close, make, run_in_pieces
 from tests.support.aot import compile_launches
+from tests.support.hopper import GPU_BACKENDS
 from tests.support.numerics import DEVICE, assert_close
 
 SMALL = replace(BASE, batch=2, length=700, heads=6)
 TILE_SIDES = (16, 32, 64, 128)
-gpu_backends = pytest.mark.parametrize("backend", ["triton", pytest.param("cuda", marks=needs_hopper)])
+gpu_backends = pytest.mark.parametrize("backend", GPU_BACKENDS)
 
 
 def train_and_step():

@@ -9,7 +9,8 @@ import torch
 from hydralm.kernels import nvrtc
 from hydralm.kernels.backend import BackendError
 from hydralm.kernels.mamba3 import Mamba3Inputs, hopper, select_backend
-from tests.kernels.mamba3_cases import BASE, assert_results_close, make, needs_hopper
+from tests.kernels.mamba3_cases import BASE, assert_results_close, make
+from tests.support.hopper import needs_hopper
 
 SMALL = replace(BASE, batch=2, length=1100, heads=6)
 PACKED = replace(SMALL, starts=(1, 16, 21, 22, 31, 32, 64, 97, 256, 300, 512, 1099), stateful=True)

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3State, Mamba3Weights, mamba3
-from tests.kernels.mamba3_cases import needs_hopper
 from tests.support import vectors
+from tests.support.hopper import needs_hopper
 from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import assert_close, poisoned_memory
 from tests.support.vectors import doc_ids_of

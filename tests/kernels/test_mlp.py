@@ -11,6 +11,7 @@ from hydralm.kernels.mlp.op import FEWEST_TOKENS
 from hydralm.kernels.registry import OPS
 from hydralm.layers import MLP, MLPConfig, MoE, MoEConfig
 from tests.support.aot import GPUS, compile_launches
+from tests.support.hopper import GPU_BACKENDS
 from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
@@ -30,10 +31,8 @@ def fused(*inputs, backend="triton"):
     return relu2_mlp(*inputs, backend)
 
 
-@pytest.fixture(params=["cuda", "triton"])
+@pytest.fixture(params=GPU_BACKENDS)
 def on_gpu(request):
-    if request.param == "cuda" and (reason := nvrtc.hopper_obstacle(DEVICE)):
-        pytest.skip(reason)
     return partial(fused, backend=request.param)
 
 

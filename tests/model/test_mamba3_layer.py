@@ -10,7 +10,8 @@ from hydralm.kernels.mamba3 import Mamba3Inputs, Mamba3Weights, gpu, reference
 from hydralm.model.mixers import mamba3
 from hydralm.model.mixers.mamba3 import Mamba3, Mamba3Config
 from tests.kernels.m2rnn_emulator import emulated_without_gpu
-from tests.kernels.mamba3_cases import assert_results_close, needs_hopper
+from tests.kernels.mamba3_cases import assert_results_close
+from tests.support.hopper import needs_hopper
 from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 from tests.support.vectors import doc_ids_of
