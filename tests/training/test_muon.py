@@ -1,5 +1,4 @@
 import math
-import os
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hydralm.kernels.muon.reference import orthogonalise
 from hydralm.parallel.tensors import local
 from hydralm.training.muon import Matrix, Muon
 from tests.support.numerics import DEVICE, assert_close
-from tests.support.runs import PROCESSES
+from tests.support.ranks import run_ranks
 from tests.training.test_step import host_batch, make_trainer, snapshot
 
 INTERLEAVED = (slice(0, None, 2), slice(1, None, 2))
@@ -114,10 +113,9 @@ def test_bad_arguments_are_named():
         step(muon)
 
 
-def compare_with_one_process(rank, store):
+def compare_with_one_process(rank):
     torch.manual_seed(0)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (1, 2))
 
     def sharded(tensor):
@@ -141,20 +139,8 @@ def compare_with_one_process(rank, store):
     dist.destroy_process_group()
 
 
-def test_uneven_and_empty_shards_give_the_result_of_one_process(tmp_path):
-    children = [
-        PROCESSES.Process(target=compare_with_one_process, args=(rank, tmp_path / "store"))
-        for rank in range(2)
-    ]
-    try:
-        for child in children:
-            child.start()
-        for child in children:
-            child.join(200)
-        assert [child.exitcode for child in children] == [0, 0]
-    finally:
-        for child in children:
-            child.kill()
+def test_uneven_and_empty_shards_give_the_result_of_one_process():
+    run_ranks(compare_with_one_process, 2)
 
 
 def test_muon_orthogonalises_each_expert_alone_and_leaves_the_rest_to_adamw():

@@ -1,11 +1,9 @@
 """Real gloo ranks on 127.0.0.1 train the model that one process trains."""
 
 import json
-import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import time
 
 import pytest
@@ -25,7 +23,8 @@ from hydralm.training import trainer
 from hydralm.training.trainer import Trainer
 from tests.support.models import EVERY_PART
 from tests.support.numerics import assert_close
-from tests.support.runs import PROCESSES, column, saved_tensors
+from tests.support.ranks import run_ranks
+from tests.support.runs import column, saved_tensors
 
 # The first sublayer mixes identical streams, so its gradient is rounding error, which a smaller ε amplifies.
 COMMON = ["optim.eps=1e-8", "train.steps=5", "checkpoint.every=3", "logger.health_every=2"]
@@ -68,46 +67,20 @@ LAYOUTS = {
 RESUMED = {2: ("mxfp4", WHOLE), 4: ("whole", SHARDED)}
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def run_rank(rank, ranks, runs, jobs, prepare):
+def train_on_rank(rank, runs, jobs, prepare=None):
     torch.set_num_threads(1)
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
     # Tracing is what parallelism can break. Generating C++ would only add minutes.
     trainer.compile_model = lambda *args, **kwargs: compile_model(*args, backend="aot_eager", **kwargs)
     if prepare:
         prepare(rank)
-    for port, job in jobs:
-        os.environ["MASTER_PORT"] = str(port)
+    for job in jobs:
         torch.compiler.reset()
         with console.capture() as printed:
             runs.train(*job)
         if rank == 0 and job[0]:
             (job[0] / "printed.txt").write_text(printed.get())
         assert not dist.is_initialized()
-
-
-def run_ranks(ranks, runs, jobs, prepare=None):
-    jobs = [(free_port(), job) for job in jobs]
-    start = PROCESSES.Process
-    return exit_codes([start(target=run_rank, args=(r, ranks, runs, jobs, prepare)) for r in range(ranks)])
-
-
-def exit_codes(children):
-    try:
-        for child in children:
-            child.start()
-        for child in children:
-            child.join(400)
-        return [child.exitcode for child in children]
-    finally:
-        for child in children:
-            child.kill()
 
 
 def assert_matches(run_dir, expected_dir):
@@ -160,7 +133,7 @@ def trained(runs, home, settings):
             if size == ranks
         ]
         resumed = (rewound(home / origin, home / f"resumed-on-{ranks}"), *settings["mxfp4"], layout)
-        assert run_ranks(ranks, runs, [*jobs, resumed]) == [0] * ranks
+        run_ranks(train_on_rank, ranks, runs, [*jobs, resumed])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -199,7 +172,7 @@ def test_a_rank_without_tokens_does_not_hang_and_late_ranks_share_one_folder(run
     overrides = [*COMMON, "model.pattern=E"]
     monkeypatch.chdir(tmp_path)
     jobs = [(None, *overrides, "parallel.ep=2", f"data.cache_dir={tmp_path}/cache")]
-    assert run_ranks(2, runs, jobs, start_late_and_send_everything_to_rank_0) == [0, 0]
+    run_ranks(train_on_rank, 2, runs, jobs, start_late_and_send_everything_to_rank_0)
     (shared,) = (tmp_path / "runs").iterdir()
     assert column(shared, "moe/idle_experts") == [0.5] * 5
     monkeypatch.setattr(Router, "reset_parameters", favour_the_first_experts)
@@ -229,9 +202,9 @@ def preempt_rank_1(rank):
 @pytest.mark.parametrize(("fault", "codes"), [(kill_rank_1, [1, -signal.SIGKILL]), (preempt_rank_1, [0, 0])])
 def test_when_one_rank_stops_all_do_and_a_restart_resumes(runs, home, settings, tmp_path, fault, codes):
     jobs = [(tmp_path, *settings["delayed"], "parallel.ep=2")]
-    assert run_ranks(2, runs, jobs, fault) == codes
+    run_ranks(train_on_rank, 2, runs, jobs, fault, codes=codes)
     assert len(column(tmp_path, "step")) < 5
-    assert run_ranks(2, runs, jobs) == [0, 0]
+    run_ranks(train_on_rank, 2, runs, jobs)
     assert_matches(tmp_path, home / "delayed")
 
 
@@ -272,13 +245,14 @@ GPU_LAYOUTS = {
 
 
 def share_the_gpu(rank, backend, runs, jobs):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     # NCCL refuses two ranks of one host on one GPU. As two hosts, they talk through the loopback interface.
     os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_IB_DISABLE="1")
     replays, replay = [], Captured.replay
     Captured.replay = lambda graph: replays.append(None) or replay(graph)
-    for port, job, graphed in jobs:
-        dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    store, _, size = next(dist.rendezvous("env://"))
+    for job, graphed in jobs:
+        own_keys = dist.PrefixStore(job[0].name, store)
+        dist.init_process_group(backend, store=own_keys, rank=rank, world_size=size)
         replays.clear()
         runs.train(*job)
         assert bool(replays) == graphed
@@ -289,14 +263,10 @@ def share_the_gpu(rank, backend, runs, jobs):
 def test_two_ranks_on_one_gpu_match_one_process(runs, tmp_path, backend):
     runs.train(tmp_path / "plain", *ON_GPU)
     jobs = [
-        (free_port(), (tmp_path / name, *ON_GPU, *overrides), graphed)
+        ((tmp_path / name, *ON_GPU, *overrides), graphed)
         for name, (overrides, graphed) in GPU_LAYOUTS[backend].items()
     ]
-    spawn = multiprocessing.get_context("spawn").Process
-    assert exit_codes([spawn(target=share_the_gpu, args=(r, backend, runs, jobs)) for r in range(2)]) == [
-        0,
-        0,
-    ]
+    run_ranks(share_the_gpu, 2, backend, runs, jobs, start_method="spawn")
     runs.train(rewound(tmp_path / "whole", tmp_path / "resumed"), *ON_GPU)
     for name in (*GPU_LAYOUTS[backend], "resumed"):
         for key, tolerance in (("loss", 1e-3), ("grad_norm", 2e-2)):  # bf16, with sums in another order

@@ -1,0 +1,44 @@
+"""A function run by several processes, which meet on 127.0.0.1 as they would under torchrun."""
+
+import os
+import socket
+import time
+
+import torch.distributed as dist
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
+
+import tests.support.runs  # noqa: F401  (tells the fork server what to import)
+
+HOST = "127.0.0.1"
+LIMIT_SECONDS = 600
+
+
+def run_ranks(function, size, *arguments, codes=None, grace_seconds=60, start_method="forkserver"):
+    """Call `function(rank, *arguments)` on each rank. They must exit with `codes`, or else with zeros.
+
+    Once one has failed, the others have `grace_seconds` to stop by themselves.
+    """
+    # The port is held to the end. One that was only free a moment ago can go to any of gloo's sockets.
+    listener = socket.create_server((HOST, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(HOST, port, is_master=True, master_listen_fd=listener.detach())
+    ranks = start_processes(
+        as_rank, (size, store.port, function, arguments), size, join=False, start_method=start_method
+    )
+    deadline, cause = time.monotonic() + LIMIT_SECONDS, "No rank failed."
+    try:
+        while not ranks.join(1, grace_seconds):
+            assert time.monotonic() < deadline, f"The ranks still ran after {LIMIT_SECONDS} s."
+    except (ProcessExitedException, ProcessRaisedException) as error:
+        cause = str(error)
+    finally:
+        for process in ranks.processes:
+            process.kill()
+    assert [process.exitcode for process in ranks.processes] == (codes or [0] * size), cause
+
+
+def as_rank(rank, size, port, function, arguments):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.update(MASTER_ADDR=HOST, MASTER_PORT=str(port))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    function(rank, *arguments)
