@@ -18,8 +18,8 @@ from hydralm.model.regions import compile_model
 from tests.examples.conftest import EXAMPLE
 from tests.support.models import gradients, random_batch, tiny_model
 from tests.support.numerics import assert_close
+from tests.support.ranks import train_on_ranks
 from tests.support.runs import PROCESSES, assert_same_run, column, saved_tensors
-from tests.training.test_parallel import run_ranks
 
 PLUGIN = "plugins=[gated_deltanet]"
 MODEL = [PLUGIN, "+model.mixers.G={type:gated_deltanet,heads:2,key_dim:16,value_dim:16}"]
@@ -53,7 +53,7 @@ def test_it_resumes_to_the_same_bits(run, runs, tmp_path):
 
 
 def test_two_ranks_train_the_same_model(run, runs, tmp_path):
-    assert run_ranks(2, runs, [(tmp_path, *TRAINING)]) == [0, 0]
+    train_on_ranks(2, runs, [(tmp_path, *TRAINING)])
     assert column(tmp_path, "loss") == pytest.approx(column(run, "loss"), rel=1e-4)
 
 

@@ -4,10 +4,14 @@ import os
 import socket
 import time
 
+import torch
 import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
 
 import tests.support.runs  # noqa: F401  (tells the fork server what to import)
+from hydralm.common.console import console
+from hydralm.model.regions import compile_model
+from hydralm.training import trainer
 
 HOST = "127.0.0.1"
 LIMIT_SECONDS = 600
@@ -42,3 +46,24 @@ def as_rank(rank, size, port, function, arguments):
     os.environ.update(MASTER_ADDR=HOST, MASTER_PORT=str(port))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     function(rank, *arguments)
+
+
+def train_on_ranks(size, runs, jobs, prepare=None, codes=None):
+    """Train the jobs in turn, on nodes of two ranks. Each rank calls `prepare(rank)` first."""
+    run_ranks(train_on_rank, size, runs, jobs, prepare, codes=codes)
+
+
+def train_on_rank(rank, runs, jobs, prepare):
+    torch.set_num_threads(1)
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    # Tracing is what parallelism can break. Generating C++ would only add minutes.
+    trainer.compile_model = lambda *args, **kwargs: compile_model(*args, backend="aot_eager", **kwargs)
+    if prepare:
+        prepare(rank)
+    for job in jobs:
+        torch.compiler.reset()
+        with console.capture() as printed:
+            runs.train(*job)
+        if rank == 0 and job[0]:
+            (job[0] / "printed.txt").write_text(printed.get())
+        assert not dist.is_initialized()

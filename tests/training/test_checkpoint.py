@@ -21,7 +21,7 @@ from hydralm.common.errors import UserError
 from hydralm.parallel.world import join_world
 from hydralm.runs import shards
 from hydralm.runs.checkpoint import ALONE, CheckpointWriter, latest_checkpoint, list_checkpoints
-from tests.training.test_parallel import run_ranks
+from tests.support.ranks import train_on_ranks
 
 STATE = {f"weight{index}": torch.full((1000,), float(index)) for index in range(6)}
 
@@ -196,7 +196,7 @@ def test_each_rank_hashes_what_it_writes_and_the_ranks_verify_each_file_once_bet
     }
     sizes = {path: size([path]) for _, paths in jobs.values() for path in paths}
     arguments = [(folder, *settings, "train.steps=5", *more) for folder, (more, _) in jobs.items()]
-    assert run_ranks(2, CountedRuns(runs), arguments) == [0, 0]
+    train_on_ranks(2, CountedRuns(runs), arguments)
 
     for (folder, (_, verified)), saves in zip(jobs.items(), (2, 3, 2, 5), strict=True):
         counts = [json.loads(Path(f"{folder}.{rank}").read_text()) for rank in range(2)]

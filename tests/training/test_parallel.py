@@ -10,20 +10,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hydralm.common.console import console
 from hydralm.common.cuda_graphs import Captured
 from hydralm.common.settings import SettingError
 from hydralm.config.defaults import with_defaults
 from hydralm.config.overrides import load_config
-from hydralm.model.regions import compile_model
 from hydralm.model.router import Router
 from hydralm.parallel.layout import plan_layout
 from hydralm.runs.folder import RunFolder
-from hydralm.training import trainer
 from hydralm.training.trainer import Trainer
 from tests.support.models import EVERY_PART
 from tests.support.numerics import assert_close
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_ranks, train_on_ranks
 from tests.support.runs import column, saved_tensors
 
 # The first sublayer mixes identical streams, so its gradient is rounding error, which a smaller ε amplifies.
@@ -65,22 +62,6 @@ LAYOUTS = {
 }
 # The run that each number of ranks resumes, and in which layout.
 RESUMED = {2: ("mxfp4", WHOLE), 4: ("whole", SHARDED)}
-
-
-def train_on_rank(rank, runs, jobs, prepare=None):
-    torch.set_num_threads(1)
-    os.environ["LOCAL_WORLD_SIZE"] = "2"
-    # Tracing is what parallelism can break. Generating C++ would only add minutes.
-    trainer.compile_model = lambda *args, **kwargs: compile_model(*args, backend="aot_eager", **kwargs)
-    if prepare:
-        prepare(rank)
-    for job in jobs:
-        torch.compiler.reset()
-        with console.capture() as printed:
-            runs.train(*job)
-        if rank == 0 and job[0]:
-            (job[0] / "printed.txt").write_text(printed.get())
-        assert not dist.is_initialized()
 
 
 def assert_matches(run_dir, expected_dir):
@@ -133,7 +114,7 @@ def trained(runs, home, settings):
             if size == ranks
         ]
         resumed = (rewound(home / origin, home / f"resumed-on-{ranks}"), *settings["mxfp4"], layout)
-        run_ranks(train_on_rank, ranks, runs, [*jobs, resumed])
+        train_on_ranks(ranks, runs, [*jobs, resumed])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -172,7 +153,7 @@ def test_a_rank_without_tokens_does_not_hang_and_late_ranks_share_one_folder(run
     overrides = [*COMMON, "model.pattern=E"]
     monkeypatch.chdir(tmp_path)
     jobs = [(None, *overrides, "parallel.ep=2", f"data.cache_dir={tmp_path}/cache")]
-    run_ranks(train_on_rank, 2, runs, jobs, start_late_and_send_everything_to_rank_0)
+    train_on_ranks(2, runs, jobs, start_late_and_send_everything_to_rank_0)
     (shared,) = (tmp_path / "runs").iterdir()
     assert column(shared, "moe/idle_experts") == [0.5] * 5
     monkeypatch.setattr(Router, "reset_parameters", favour_the_first_experts)
@@ -202,9 +183,9 @@ def preempt_rank_1(rank):
 @pytest.mark.parametrize(("fault", "codes"), [(kill_rank_1, [1, -signal.SIGKILL]), (preempt_rank_1, [0, 0])])
 def test_when_one_rank_stops_all_do_and_a_restart_resumes(runs, home, settings, tmp_path, fault, codes):
     jobs = [(tmp_path, *settings["delayed"], "parallel.ep=2")]
-    run_ranks(train_on_rank, 2, runs, jobs, fault, codes=codes)
+    train_on_ranks(2, runs, jobs, fault, codes=codes)
     assert len(column(tmp_path, "step")) < 5
-    run_ranks(train_on_rank, 2, runs, jobs)
+    train_on_ranks(2, runs, jobs)
     assert_matches(tmp_path, home / "delayed")
 
 

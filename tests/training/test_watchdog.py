@@ -14,7 +14,7 @@ from hydralm.parallel.world import World
 from hydralm.training import launch, loop, setup
 from hydralm.training.trainer import Trainer
 from hydralm.training.watchdog import BACKEND_TIMEOUT, CHECKS, Judge, Report, Watchdog
-from tests.training.test_parallel import run_ranks
+from tests.support.ranks import train_on_ranks
 
 CPU = torch.device("cpu")
 TIMEOUT_SECONDS = 3
@@ -113,7 +113,7 @@ def prepare_slowly_on_rank_0_and_hang_on_rank_1(rank):
 def test_real_ranks_wait_for_a_corpus_and_name_the_one_that_hangs(runs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job = ("run", "model.pattern=-", f"parallel.timeout_seconds={TIMEOUT_SECONDS}")
-    assert run_ranks(2, runs, [job], prepare_slowly_on_rank_0_and_hang_on_rank_1) == [1, 1]
+    train_on_ranks(2, runs, [job], prepare_slowly_on_rank_0_and_hang_on_rank_1, codes=[1, 1])
     errors = "".join(path.read_text() for path in tmp_path.glob("errors-*"))
     assert f"Hung: rank 1 on {os.uname().nodename} kept the others waiting" in errors
     assert "in hanging_step" in errors and f"parallel.timeout_seconds={TIMEOUT_SECONDS}" in errors
