@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels import nvrtc
+from hydralm.kernels.alignment import aligned
 from hydralm.kernels.hardware import gpu_of
 
 TILE, BOX, CLUSTER, THREADS = 128, 64, 2, 384
@@ -31,14 +32,9 @@ def launch(
     (rows, columns), gpu = out.shape, gpu_of(out.device)
     if not out.numel():
         return
-    left, right, saved = map(_aligned, (left, right, out if saved is None else saved))
+    left, right, saved = aligned(left), aligned(right), out if saved is None else aligned(saved)
     maps = map(kernel.tensor_map, (left, right, saved, out), (TILE, BOX, TILE, TILE))
     problem = (ctypes.c_int * 3)(rows, columns, left.shape[1])
     jobs = math.ceil(rows / (CLUSTER * TILE)) * math.ceil(columns / TILE)
     grid = (CLUSTER * min(jobs, gpu.multiprocessors // CLUSTER),)
     kernel.launch(grid, THREADS, problem, *maps, *rest, shared_memory=gpu.shared_memory)
-
-
-def _aligned(matrix: Tensor) -> Tensor:
-    """The copy engine needs an address that is a multiple of 16."""
-    return matrix.clone() if matrix.data_ptr() % 16 else matrix

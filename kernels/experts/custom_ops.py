@@ -9,20 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from hydralm.kernels.alignment import aligned
 from hydralm.kernels.experts import fragments
 from hydralm.kernels.experts.weights import ExpertWeights
 from hydralm.kernels.hardware import on_operands_gpu
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    """The kernels read contiguous rows, 16 bytes at a time."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
-
-
 def _weights(values: Tensor, scales: Tensor | None, prepacked: Tensor | None = None) -> ExpertWeights:
-    scales, prepacked = (None if tensor is None else _aligned(tensor) for tensor in (scales, prepacked))
-    return ExpertWeights(_aligned(values), scales, None, prepacked)
+    scales, prepacked = (None if tensor is None else aligned(tensor) for tensor in (scales, prepacked))
+    return ExpertWeights(aligned(values), scales, None, prepacked)
 
 
 def _check_writable(out: Tensor) -> None:
@@ -49,7 +44,7 @@ def linear(
     kernels: str,
 ) -> None:
     _check_writable(out)
-    x, expert_ids, weights = _aligned(x), _aligned(expert_ids), _weights(values, scales, prepacked)
+    x, expert_ids, weights = aligned(x), aligned(expert_ids), _weights(values, scales, prepacked)
     slots_a_row = 1 if x.ndim == 3 else expert_ids.shape[1]
     if kernels == "fragments":
         fragments.linear(x, expert_ids, weights, slots_a_row, out, status)
@@ -76,7 +71,7 @@ def infer(
     status: Tensor | None,
     kernels: str,
 ) -> Tensor:
-    x, expert_ids, gates = _aligned(x), _aligned(expert_ids), _aligned(gates)
+    x, expert_ids, gates = aligned(x), aligned(expert_ids), aligned(gates)
     first = _weights(gate_up, gate_up_scales, gate_up_fragments)
     second = _weights(down, down_scales, down_fragments)
     if kernels == "fragments":
@@ -106,7 +101,7 @@ def forward(
 
     Unless it is `summed`, the result has a row for each slot, which is unwritten if its id is out of range.
     """
-    x, expert_ids, gates = _aligned(x), _aligned(expert_ids), _aligned(gates)
+    x, expert_ids, gates = aligned(x), aligned(expert_ids), aligned(gates)
     first = _weights(gate_up, gate_up_scales, gate_up_fragments)
     second = _weights(down, down_scales, down_fragments)
     if kernels == "fragments":
@@ -124,7 +119,7 @@ def activate(
 ) -> list[Tensor]:
     from hydralm.kernels.experts import passes
 
-    x, expert_ids, gates = map(_aligned, (x, expert_ids, gates))
+    x, expert_ids, gates = map(aligned, (x, expert_ids, gates))
     return passes.activate(
         x, expert_ids, gates, _weights(gate_up, gate_up_scales), kernels, keep=True
     ).tensors()
@@ -148,7 +143,7 @@ def backward(
 
     weights = _weights(gate_up, gate_up_scales), _weights(down, down_scales)
     activations = passes.Activations.of(kept)
-    return passes.gradients(_aligned(grad_y), _aligned(expert_ids), *weights, activations, kernels, summed)
+    return passes.gradients(aligned(grad_y), aligned(expert_ids), *weights, activations, kernels, summed)
 
 
 @torch.library.custom_op("hydralm::experts_weight_gradient", mutates_args=())
@@ -186,7 +181,7 @@ def _outer_products(
 
     segments, top_k = passes.Segments(order, starts, None), len(order) // len(left if gather_left else right)
     products = passes.PRODUCTS[kernels]
-    products.weight_gradient(_aligned(left), _aligned(right), segments, top_k, gather_left, out, add)
+    products.weight_gradient(aligned(left), aligned(right), segments, top_k, gather_left, out, add)
 
 
 @weight_gradient.register_fake

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hydralm.kernels import nvrtc
+from hydralm.kernels.alignment import aligned
 from hydralm.kernels.hardware import H100, gpu_of
 
 TILE = 8  # tokens
@@ -60,7 +61,7 @@ def backward(
     """Fills `d_inputs`. With `accumulate`, it adds to those of the parameters."""
     streams, update, post, comb, fn, base, scale, gain = _operands(inputs)
     batch, length, n, width = streams.shape
-    d_normed, d_written, d_post, d_comb = [*map(_dense, d_outputs), None, None, None][:4]
+    d_normed, d_written, d_post, d_comb = [*map(aligned, d_outputs), None, None, None][:4]
     kernel, tokens = _load("backward", streams.device, n, width, iterations), batch * length
     prepare, totals = (
         nvrtc.load("mhc_backward.cu", name, streams.device, **kernel.macros)
@@ -133,13 +134,11 @@ def _cluster(n: int, width: int) -> int:
 
 def _operands(inputs: Sequence[Tensor]) -> list[Tensor]:
     streams, update, *small = inputs
-    return [_dense(streams), _dense(update.to(streams.dtype)), *(_dense(tensor.float()) for tensor in small)]
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    if tensor.data_ptr() % 16 or not tensor.is_contiguous():
-        return tensor.clone(memory_format=torch.contiguous_format)
-    return tensor
+    return [
+        aligned(streams),
+        aligned(update.to(streams.dtype)),
+        *(aligned(tensor.float()) for tensor in small),
+    ]
 
 
 def _padded(count: int, multiple: int) -> int:
