@@ -1,4 +1,4 @@
-// The grouped products for many tokens on Hopper, with MXFP4 weights decoded into wgmma's A registers.
+// The grouped products for many tokens on Hopper.
 //
 // A persistent block computes tiles of 256 outputs by 128 sorted rows, with four warpgroups. One gathers
 // rows and copies panels into a ring of stages. Two multiply, 128 outputs each, and leave their halves
@@ -7,21 +7,23 @@
 //
 // Macros, beside those of experts_hopper.cuh:
 //   EXPERTS
+//   PACKED        whether the weights are MXFP4, and not bf16
 //   SLOTS_A_ROW   how many slots each row of x serves; 0 if x is sorted already
 //   EPILOGUE      one of the three below
-#include "experts_hopper.cuh"
 #include "experts_hopper_extras.cuh"
+
+// Either header says what Weights and a Panel are, and gives fetch_panel, multiply_panel and hand_over.
+#if PACKED
+#include "experts_hopper_mxfp4.cuh"
+#else
+#include "experts_hopper_bf16.cuh"
+#endif
 
 enum { LINEAR, SWIGLU_FORWARD, SWIGLU_BACKWARD };
 
-constexpr int TILE_ROWS = 128, HALF_OUTPUTS = 128, HALVES_DOWN = (OUTPUTS - 1) / HALF_OUTPUTS + 1;
-constexpr int PENDING = 2;  // groups of products in flight while the next operands are decoded
-constexpr int BATCH = 8;    // rows that a warp takes through SWIGLU_BACKWARD at a time
-constexpr unsigned ONES = 0x3F803F80;
+constexpr int HALVES_DOWN = (OUTPUTS - 1) / HALF_OUTPUTS + 1;
+constexpr int BATCH = 8;  // rows that a warp takes through SWIGLU_BACKWARD at a time
 constexpr bool BOXES = SLOTS_A_ROW == 0;  // sorted rows need no gathering, so the copy engine brings them
-
-// The spare 16 bytes put a lane's rows into other banks than its neighbours'.
-using FinishedRow = uint4[HALF_OUTPUTS / 8 + 1];
 
 struct Handover {
     FinishedRow finished[2][TILE_ROWS];
@@ -30,7 +32,6 @@ struct Handover {
     int starts[EXPERTS + 1], tiles;
 };
 
-using Rows = uint4[TILE_ROWS][8];
 constexpr int STAGES = (SHARED_MEMORY - sizeof(Handover)) / (sizeof(Rows) + sizeof(Panel) + 2 * sizeof(Barrier));
 
 struct Ring {
@@ -61,7 +62,7 @@ struct Job {
     }
 };
 
-struct Tile : Job {
+struct ExpertTile : Job {
     int expert = 0, row_tiles_before = 0, first, end;  // rows from `first`, as far as they are below `end`
 
     __device__ bool next(const Handover& shared) {
@@ -79,7 +80,6 @@ struct Tile : Job {
 
 struct Tensors {
     const bf16* x;
-    const Panel* panels;
     const int* order;
     const float* gates;  // sorted
     bf16* both;          // gate and up, sorted: SWIGLU_FORWARD writes it unless it is null, SWIGLU_BACKWARD reads it
@@ -87,29 +87,28 @@ struct Tensors {
     float* terms;        // [slots, HALVES_DOWN], which add up to the gradients of the gates
 };
 
-__device__ inline void produce(Shared& shared, const Tensors& tensors, const TensorMap& sorted) {
+__device__ inline void produce(Shared& shared, const Tensors& tensors, const TensorMap& sorted, const Weights& weights) {
     const int piece = threadIdx.x % 8, offset = threadIdx.x / 8;
     if (BOXES && threadIdx.x > 0) return;
     Cursor<STAGES> cursor;
-    for (Tile tile; tile.next(shared);) {
+    for (ExpertTile tile; tile.next(shared);) {
         unsigned sources[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const int row = tile.row(16 * i + offset);
             sources[i] = SLOTS_A_ROW ? static_cast<unsigned>(tensors.order[row]) / max(SLOTS_A_ROW, 1) : row;
         }
-        const Panel* panels = tensors.panels + (static_cast<long long>(tile.expert) * PANELS_DOWN + tile.down) * PANELS_ACROSS;
 #pragma unroll 1
         for (int across = 0; across < PANELS_ACROSS; ++across, cursor.advance()) {
             Barrier& full = shared.full[cursor.stage];
             shared.empty[cursor.stage].wait(cursor.parity ^ 1);
             if (threadIdx.x == 0) {
                 full.arrive_expecting(sizeof(Panel) + BOXES * sizeof(shared.rows[0]));
-                full.copy(&shared.panels[cursor.stage], panels + across, sizeof(Panel));
-                if (BOXES) full.copy_box<1>(shared.rows[cursor.stage], sorted, tile.first, across * SLAB_INPUTS);
+                fetch_panel(shared.panels[cursor.stage], full, weights, tile.expert, tile.down, across);
+                if (BOXES) full.copy_box<1>(shared.rows[cursor.stage], sorted, tile.first, across * PANEL_INPUTS);
             }
             if (BOXES) continue;
-            const bf16* column = tensors.x + across * SLAB_INPUTS + 8 * piece;
+            const bf16* column = tensors.x + across * PANEL_INPUTS + 8 * piece;
 #pragma unroll
             for (int i = 0; i < 8; ++i)
                 copy_16_bytes(&shared.rows[cursor.stage][16 * i + offset][piece ^ offset % 8], column + static_cast<unsigned long long>(sources[i]) * INPUTS);
@@ -119,48 +118,8 @@ __device__ inline void produce(Shared& shared, const Tensors& tensors, const Ten
     wait_for_copies();
 }
 
-// A lane's part of a slab.
-struct Codes {
-    unsigned words[8], scales[8];
-
-    __device__ Codes(const Slab& slab, int lane) {
-        const uint4* all_scales = reinterpret_cast<const uint4*>(slab.scales);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            unpack(slab.codes[half][lane], words + 4 * half);
-            unpack(all_scales[TRANSPOSED ? lane % 4 * 2 + half : lane / 4], scales + 4 * half);
-        }
-    }
-
-    __device__ unsigned scale(int w, int q) const { return TRANSPOSED ? scales[w] : repeat_half(scales[w / 4 * 2 + q / 2], q % 2); }
-};
-
-// Adds one stage to the sums, or with `across` 0 starts them. It releases the stage before, once that is read.
-// LARGE is for a warpgroup with a large slab, which no trained weight makes. It applies `factor` and then the scale.
-template <bool LARGE>
-__device__ inline void multiply_stage(float (&sums)[2][64], const Codes& codes, unsigned factor, const Rows& rows, int across, Barrier& before) {
-    const unsigned long long first = swizzled_descriptor(rows);
-    if (LARGE) wait_for_products<0>();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-        unsigned operands[2][4];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const int w = 2 * step + i % 4 / 2, q = i / 4 * 2 + i % 2;
-            const unsigned pair = pair_of(codes.words[w], q);
-            operands[i / 4][i % 4] = multiply_pairs(LARGE ? multiply_pairs(pair, factor) : pair, codes.scale(w, q));
-        }
-        begin_products();
-        multiply_async(sums[0], operands[0], first + 2 * step, step || across);
-        multiply_async(sums[1], operands[1], first + 2 * step, step || across);
-        commit_products();
-        wait_for_products<LARGE ? 0 : PENDING>();
-        if (step == PENDING - 1) arrive_if(across, before);
-    }
-}
-
 __device__ inline void multiply(Shared& shared) {
-    const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32 - 8, 0), half = warp / 4;
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32 - 8, 0), half = warp / 4;
     const int tiles = __shfl_sync(~0u, shared.tiles, 0);
     Cursor<STAGES> cursor;
     int parity = 0;
@@ -177,34 +136,22 @@ __device__ inline void multiply(Shared& shared) {
 #pragma unroll 1
         for (int across = 0; across < PANELS_ACROSS; ++across, previous = cursor.stage, cursor.advance()) {
             shared.full[cursor.stage].wait(cursor.parity);
-            const Panel& panel = shared.panels[cursor.stage];
-            const unsigned any_large = reinterpret_cast<const unsigned*>(panel.large)[half];
-            const Codes codes(panel.slabs[warp], lane);
-            const Rows& rows = shared.rows[cursor.stage];
-            if (__builtin_expect(__any_sync(~0u, any_large), 0))
-                multiply_stage<true>(sums, codes, panel.large[warp] ? TWO_TO_126 : ONES, rows, across, shared.empty[previous]);
-            else
-                multiply_stage<false>(sums, codes, 0, rows, across, shared.empty[previous]);
+            // Products of MXFP4 weights stay in flight, so their stages are released one late.
+            Barrier& released = shared.empty[PACKED ? previous : cursor.stage];
+            multiply_panel(sums, shared.panels[cursor.stage], shared.rows[cursor.stage], warp, across, released);
         }
         shared.written[half].wait(parity ^= 1);
         wait_for_products<0>();
         pin(sums[0]), pin(sums[1]);
-        shared.empty[previous].arrive();
-
-        // Lane 4g + t has outputs 4g to 4g + 3 of its slab, in rows 2t and 2t + 1 of every eight.
-#pragma unroll
-        for (int i = 0; i < 32; ++i) {
-            const int at = i / 2 * 4 + i % 2;
-            uint2* row = reinterpret_cast<uint2*>(shared.finished[half][i / 2 * 8 + lane % 4 * 2 + i % 2]);
-            row[warp % 4 * 8 + lane / 4] = {to_bf16_pair(sums[0][at], sums[0][at + 2]), to_bf16_pair(sums[1][at], sums[1][at + 2])};
-        }
+        if (PACKED) shared.empty[previous].arrive();
+        hand_over(shared.finished[half], sums, warp);
         shared.multiplied[half].arrive();
     }
 }
 
 // This block's halves of tiles, in order, and a writing warp's 32 rows of each.
 struct Part {
-    Tile tile;
+    ExpertTile tile;
     int halves_left = 0, half, first_row, count, first_output;
 
     __device__ bool next(const Handover& shared) {
@@ -355,8 +302,8 @@ __device__ inline void write(Shared& shared, const Tensors& tensors) {
 }
 
 extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) grouped_product(
-    const __grid_constant__ TensorMap sorted, const bf16* x, const Panel* panels, const int* order, const int* starts,
-    const float* gates, bf16* both, bf16* out, float* terms) {
+    const __grid_constant__ TensorMap sorted, const bf16* x, const __grid_constant__ Weights weights, const int* order,
+    const int* starts, const float* gates, bf16* both, bf16* out, float* terms) {
     extern __shared__ __align__(1024) unsigned char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     for (int expert = threadIdx.x; expert <= EXPERTS; expert += blockDim.x) shared.starts[expert] = starts[expert];
@@ -375,10 +322,10 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) grouped_product(
     }
     __syncthreads();
 
-    const Tensors tensors = {x, panels, order, gates, both, out, terms};
+    const Tensors tensors = {x, order, gates, both, out, terms};
     if (threadIdx.x < WARPGROUP) {
         give_up_registers<48>();
-        produce(shared, tensors, sorted);
+        produce(shared, tensors, sorted, weights);
     } else if (threadIdx.x < 2 * WARPGROUP) {
         give_up_registers<80>();
         write(shared, tensors);

@@ -2,7 +2,7 @@
 //
 // A block reads 64 rows by 256 columns of the stored matrix, in whole cache lines, and each of its
 // warps writes one slab. Slabs beyond the last output stay unwritten: nothing uses their products.
-#include "experts_hopper.cuh"
+#include "experts_hopper_panel.cuh"
 
 constexpr int ROWS = 64, BLOCKS = 8, LARGEST_SMALL_SCALE = 128;
 constexpr int STORED_ROWS = TRANSPOSED ? INPUTS : OUTPUTS, STORED_BLOCKS = (TRANSPOSED ? OUTPUTS : INPUTS) / 32;
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(256) stage(const uint4* blocks, con
     }
     const unsigned short* pair = TRANSPOSED ? &scales[first_block][8 * (lane % 8) + 2 * (lane / 8)]
                                             : &scales[first_block + t / 2][first_row + 4 * g + 2 * (t % 2)];
-    const int down = (TRANSPOSED ? column : row) / SLAB_OUTPUTS, across = (TRANSPOSED ? row : column) / SLAB_INPUTS;
+    const int down = (TRANSPOSED ? column : row) / SLAB_OUTPUTS, across = (TRANSPOSED ? row : column) / PANEL_INPUTS;
     Panel& panel = panels[(expert * PANELS_DOWN + down / PANEL_SLABS) * PANELS_ACROSS + across];
     Slab& slab = panel.slabs[down % PANEL_SLABS];
     slab.codes[0][lane] = {words[0], words[1], words[2], words[3]};

@@ -51,7 +51,7 @@ def _cases(shape: Shape, batch: MicroBatch) -> Iterator[Case]:
         return {"x": tokens.activation(width), "gates": gates.requires_grad_(), "expert_ids": expert_ids}
 
     def run(t: Tensors, backend: str) -> Tensor:
-        matrices = (prepacked(name) if backend == "cuda" else stored[name] for name in stored)
+        matrices = (prepacked(name) if packed and backend == "cuda" else stored[name] for name in stored)
         gate_up, down = (
             each._replace(master=t.get(name)) for name, each in zip(stored, matrices, strict=True)
         )

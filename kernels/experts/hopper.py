@@ -19,8 +19,11 @@ CLUSTER, WARPGROUP = 2, 128
 
 
 def takes(device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...]) -> bool:
-    """On top of what the cuda backend needs anywhere. The outputs are the summed axis of the gradient."""
-    on_grid = all(w.packed and w.shape[1] % PANEL_INPUTS == 0 and w.shape[0] <= MOST_EXPERTS for w in weights)
+    """The outputs are the summed axis of the gradient, so they must fill panels as the inputs do."""
+    on_grid = all(
+        experts <= MOST_EXPERTS and outputs % PANEL_INPUTS == inputs % PANEL_INPUTS == 0
+        for experts, outputs, inputs in (matrices.shape for matrices in weights)
+    )
     return on_grid and dtype == torch.bfloat16 and gpu_of(device).capability == (9, 0)
 
 
@@ -51,12 +54,13 @@ def _multiply(
     results: tuple[Tensor | None, Tensor, Tensor | None],
 ) -> None:
     macros = {"EXPERTS": weights.shape[0], "SLOTS_A_ROW": slots_a_row, "EPILOGUE": epilogue}
-    kernel = nvrtc.load(
-        "experts_hopper.cu", "grouped_product", x.device, **macros, **_shape_macros(weights, transposed)
-    )
-    gpu = gpu_of(x.device)
-    boxes = kernel.tensor_map(x.flatten(0, -2), box_rows=128)
-    arguments = (boxes, x, stage(weights, transposed), *segments, *results)
+    macros |= {"PACKED": weights.packed, **_shape_macros(weights, transposed)}
+    kernel, gpu = nvrtc.load("experts_hopper.cu", "grouped_product", x.device, **macros), gpu_of(x.device)
+    if weights.packed:
+        panels = stage(weights, transposed)
+    else:
+        panels = kernel.tensor_map(weights.values.flatten(0, 1), box_rows=64)
+    arguments = (kernel.tensor_map(x.flatten(0, -2), box_rows=128), x, panels, *segments, *results)
     kernel.launch((gpu.multiprocessors,), 4 * WARPGROUP, *arguments, shared_memory=gpu.shared_memory)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hydralm.kernels import nvrtc
 from hydralm.kernels.backend import Choice, choose
 from hydralm.kernels.experts import autograd, custom_ops, fragments, hopper, reference
 from hydralm.kernels.experts.weights import ExpertWeights
@@ -20,9 +21,11 @@ def select_backend(
 ) -> Choice:
     """The backend for training, or for inference on `inference_slots` = tokens × k slots."""
     obstacles, few = {}, _few(inference_slots, weights)
-    if few or hopper.takes(device, dtype, weights) or backend not in ("auto", "torch", "triton"):
-        can_run = few or choose("experts", "auto", device, {"triton": None}).backend == "triton"
-        needs_triton = "" if can_run else "needs the triton package, except for a few tokens"
+    named = backend not in ("auto", "torch", "triton")
+    if _on_hopper(named, device, dtype, weights, few):
+        obstacles["cuda"] = nvrtc.obstacle(device) or _triton_obstacle(device)
+    elif few or named:
+        needs_triton = "" if few else _triton_obstacle(device)
         obstacles["cuda"] = fragments.obstacle(device, dtype, weights) or needs_triton
     has_kernel = dtype in (torch.bfloat16, torch.float16, torch.float32)
     obstacles["triton"] = "" if has_kernel else f"needs bfloat16, float16 or float32 inputs, not {dtype}"
@@ -44,6 +47,20 @@ def _few(inference_slots: int | None, weights: tuple[ExpertWeights, ...]) -> boo
     return inference_slots is not None and inference_slots <= CROSSOVER * weights[0].shape[0]
 
 
+def _on_hopper(
+    named: bool, device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...], few: bool
+) -> bool:
+    """Whether cuda means the grouped kernels. Dense weights have no others, so by name it always does."""
+    dense = not all(matrices.packed for matrices in weights)
+    return (not few or (named and dense)) and hopper.takes(device, dtype, weights)
+
+
+def _triton_obstacle(device: torch.device) -> str:
+    """Triton sorts the slots for the grouped kernels."""
+    can_run = choose("experts", "auto", device, {"triton": None}).backend == "triton"
+    return "" if can_run else "needs the triton package, except for a few tokens with MXFP4 weights"
+
+
 def _kernels(
     backend: str,
     device: torch.device,
@@ -52,11 +69,11 @@ def _kernels(
     inference_slots: int | None,
 ) -> str:
     """The backend, with cuda resolved to the module that launches it: "fragments" or "hopper"."""
-    backend = select_backend(backend, device, dtype, *weights, inference_slots=inference_slots).backend
-    if backend != "cuda":
-        return backend
-    many = not _few(inference_slots, weights)
-    return "hopper" if many and hopper.takes(device, dtype, weights) else "fragments"
+    chosen = select_backend(backend, device, dtype, *weights, inference_slots=inference_slots).backend
+    if chosen != "cuda":
+        return chosen
+    few = _few(inference_slots, weights)
+    return "hopper" if _on_hopper(backend == "cuda", device, dtype, weights, few) else "fragments"
 
 
 def routed_experts(
@@ -155,7 +172,7 @@ def _resolve(
     status: Tensor | None,
 ) -> str:
     """Picks the kernels for this call, and sets `status` unless their schedule will."""
-    prepacked = all(matrices.fragments is not None for matrices in weights)
+    prepacked = all(matrices.fragments is not None or not matrices.packed for matrices in weights)
     slots = inference_slots if prepacked or backend == "cuda" else None
     kernels = _kernels(backend, x.device, x.dtype, weights, slots)
     if status is not None and (kernels != "fragments" or inference_slots is None):

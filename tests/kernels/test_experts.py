@@ -16,6 +16,7 @@ from hydralm.kernels.experts import ExpertWeights, expert_linear, prepack, route
 from hydralm.kernels.experts.reference import PaddedSegments, segment_linear, segment_outer
 from hydralm.kernels.gradients import accumulate_in_place
 from hydralm.kernels.mxfp4 import Packed, quantise
+from tests.support.hopper import needs_hopper
 from tests.support.numerics import DEVICE, assert_close, poisoned_memory
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -112,6 +113,10 @@ def test_half_precision_tiles(packed):
         ("triton", True, (777, 3, 5, 352, 96)),
         ("triton", False, (777, 3, 5, 100, 37)),
         ("cuda", True, (777, 3, 5, 320, 64)),
+        pytest.param("cuda", False, (4099, 4, 32, 1024, 512), marks=needs_hopper),
+        pytest.param("cuda", False, (2051, 2, 8, 384, 256), marks=needs_hopper),
+        pytest.param("cuda", False, (777, 3, 5, 320, 64), marks=needs_hopper),
+        pytest.param("cuda", False, (3, 8, 12, 1344, 192), marks=needs_hopper),
         ("triton", True, (5, 3, 5, 352, 96)),
         *[("cuda", True, (tokens, 8, 12, 1344, 192)) for tokens in (1, 11, 70)],
     ],
@@ -202,6 +207,15 @@ def test_linear_writes_into_the_callers_buffer(backend, row_a_slot):
     out = torch.full((21, 8, 48), torch.nan, device=DEVICE)
     expert_linear(rows.squeeze(1), ids, weights, out=out, backend=backend)
     assert_close(out, (weights.dense(torch.float64)[ids] @ rows.double()[..., None])[..., 0], 1e-5)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@torch.no_grad()
+def test_linear_takes_dense_weights_on_hopper():
+    x, ids, _, weights, _ = make_problem(300, 2, 3, 128, 96, False, torch.bfloat16)
+    expected = (weights.dense(torch.float64)[ids] @ x.double()[:, None, :, None])[..., 0]
+    assert_close(expert_linear(x, ids, weights, backend="cuda"), expected, 1e-2)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -296,10 +310,12 @@ def test_flops_are_those_of_the_chosen_experts(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", "cuda"])
-def test_a_full_gpu_gives_the_same_bits_every_time(backend):
+@pytest.mark.parametrize(
+    ("backend", "packed"), [("triton", True), ("cuda", True), pytest.param("cuda", False, marks=needs_hopper)]
+)
+def test_a_full_gpu_gives_the_same_bits_every_time(backend, packed):
     """A race between decoding and the tensor cores shows only under load, and in few elements."""
-    problem = make_problem(16384, 4, 32, 1024, 512, dtype=torch.bfloat16)
+    problem = make_problem(16384, 4, 32, 1024, 512, packed, torch.bfloat16)
 
     def step():
         y = on(backend)(*problem)
@@ -347,6 +363,32 @@ def test_auto_takes_cuda_only_for_a_few_tokens_on_its_grid(monkeypatch):
         select("cuda", off_grid, 8)
     with pytest.raises(BackendError, match="needs MXFP4 weights"):
         prepack(ExpertWeights(torch.ones(4, 32, 64)))
+
+
+def test_dense_weights_take_cuda_on_hopper_and_for_a_few_tokens_only_by_name():
+    meta = torch.device("meta")  # which stands for an H100
+
+    def select(backend, slots, inputs=64, dtype=torch.bfloat16):
+        weights = ExpertWeights(torch.empty(4, 64, inputs, device=meta))
+        return select_backend(backend, meta, dtype, weights, inference_slots=slots).backend
+
+    assert [select("auto", slots) for slots in (8, 8000, None)] == ["triton", "cuda", "cuda"]
+    assert select("cuda", 8) == "cuda"
+    assert select("auto", None, inputs=96) == select("auto", None, dtype=torch.float32) == "triton"
+    with pytest.raises(BackendError, match="needs MXFP4 weights"):
+        select("cuda", None, inputs=96)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@torch.no_grad()
+def test_another_experts_dense_weights_never_reach_a_result():
+    """A panel runs past the end of a matrix that does not fill it."""
+    x, ids, gates, *weights = make_problem(300, 1, 2, 320, 64, False, torch.bfloat16)
+    expected = every_expert_on_every_token(x, ids.zero_(), gates, *weights)
+    for matrices in weights:
+        matrices.values[1] = torch.nan
+    assert_close(on("cuda")(x, ids, gates, *weights), expected, 1e-2)
 
 
 @pytest.mark.parametrize(

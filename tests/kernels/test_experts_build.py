@@ -59,7 +59,8 @@ def test_the_hopper_kernels_keep_their_sums_in_registers():
     ]:
         shape = {"OUTPUTS": outputs, "INPUTS": inputs, "TRANSPOSED": transposed}
         product = {"EXPERTS": 32, "SLOTS_A_ROW": slots_a_row, "EPILOGUE": epilogue}
-        builds += [("experts_hopper_stage.cu", shape), ("experts_hopper.cu", shape | product)]
+        builds.append(("experts_hopper_stage.cu", shape))
+        builds += [("experts_hopper.cu", shape | product | {"PACKED": packed}) for packed in (True, False)]
     for gathered, rows, left, cluster, strips, split in [
         (1024, 1024, False, hopper.CLUSTER, 4, False),
         (1024, 512, True, hopper.CLUSTER, 4, False),
