@@ -55,6 +55,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Workers share the GPU, and a few tests take most of it."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
     from tests.support.runs import Runs
