@@ -139,15 +139,18 @@ class HydraLM(nn.Module):
 
     def first_streams(self, streams: Tensor) -> Streams:
         """The embedding's streams as the layers take them: with a write pending, if that saves a pass."""
+        deferred = self.defers_writes(streams.device, streams.dtype)
+        return with_empty_write(streams, self.config.streams) if deferred else streams
+
+    def defers_writes(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether each sublayer leaves its write to the next one's read."""
         config = self.config.streams
         if not self.may_defer_writes or config.kind == "static":
-            return streams
+            return False
         if config.kind == "none":
-            fused = not config.recompute
-        else:
-            shape = streams.device, streams.dtype, config.n, self.config.width
-            fused = self.config.norm == "rmsnorm" and mhc.fuses_writes(self.kernels.mhc, *shape)
-        return with_empty_write(streams, config) if fused else streams
+            return not config.recompute
+        shape = device, dtype, config.n, self.config.width
+        return self.config.norm == "rmsnorm" and mhc.fuses_writes(self.kernels.mhc, *shape)
 
     def written(self, streams: Streams) -> Tensor:
         return self.head.collapse.finish_write(streams) if isinstance(streams, PendingWrite) else streams

@@ -10,7 +10,6 @@ from hydralm.common.errors import UserError
 from hydralm.common.settings import require
 from hydralm.config.defaults import pick_device
 from hydralm.data import Tokenizer
-from hydralm.kernels.backend import Choice
 from hydralm.model.config import KernelConfig, ModelConfig
 from hydralm.model.roles import roles_of
 from hydralm.model.stack import HydraLM, meta_model
@@ -57,7 +56,7 @@ def build_model(
     packed = "mxfp4_frozen" if device.type == "cuda" else "bf16"
     config = config.with_experts(lambda experts: {"weights": "bf16" if experts.weights == "bf16" else packed})
     model = meta_model(config, kernels or KernelConfig(), device).requires_grad_(False).eval()
-    _round_matrices(model, model.kernel_choices(device))
+    _round_matrices(model, device)
     model.to_empty(device=device)
     _reset_unsaved_buffers(model)
     try:
@@ -87,13 +86,18 @@ def with_packed_experts(
     return packed
 
 
-def _round_matrices(model: HydraLM, choices: Mapping[str, Choice]) -> None:
+def _round_matrices(model: HydraLM, device: torch.device) -> None:
     """Hold in the compute dtype the weights that each use would cast to it. No result changes."""
-    roles = roles_of(model)
+    roles, choices = roles_of(model), model.kernel_choices(device)
     matrices = [model.get_parameter(name) for name in roles if roles[name].kind not in ("small", "streams")]
     if model.config.embedding.norm:  # it is normed in fp32
         matrices = [matrix for matrix in matrices if matrix is not model.embedding.weight]
-    if "mhc" in choices and choices["mhc"].backend != "torch":  # the fallback projects the streams in fp32
+    # The fallback projects the streams in fp32, and the kernel that also writes them reads fp32.
+    if (
+        "mhc" in choices
+        and choices["mhc"].backend != "torch"
+        and not model.defers_writes(device, model.dtype)
+    ):
         matrices += [m.fn for m in model.modules() if isinstance(m, DynamicHyperConnection | LearnedCollapse)]
     # Under autocast, only the mixer knows which of its weights it needs in full.
     unknown = {parameter for mixer in model.mixers if mixer.autocast for parameter in mixer.parameters()}

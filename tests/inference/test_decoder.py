@@ -11,6 +11,7 @@ from hydralm.common.torch_internals import compiled_graphs
 from hydralm.config.overrides import load_config
 from hydralm.inference import decoder
 from hydralm.inference.decoder import CHUNK, Decoder, chunks
+from hydralm.inference.loading import build_model
 from hydralm.inference.sampling import Sampling
 from hydralm.model.expert_bank import ExpertBank
 from hydralm.model.regions import find_regions
@@ -98,6 +99,19 @@ def test_a_step_is_one_graph_launch():
     with torch.profiler.profile() as profile:
         running.step()
     assert [event.name for event in profile.events() if "Launch" in event.name] == ["cudaGraphLaunch"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", ["rmsnorm", "layernorm"])
+def test_a_loaded_model_casts_no_matrix_for_each_token(norm):
+    trained = tiny_model("model.pattern=*-", "model.streams.kind=dynamic", f"model.norm={norm}")
+    model = build_model(trained.config, trained.state_dict(), trained.device)
+    state, token = model.new_state(1, 8), torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
+        model(token, state=state)
+    cast = [event.input_shapes[0] for event in profile.events() if event.name == "aten::_to_copy"]
+    matrices = [list(weight.shape) for weight in model.parameters() if weight.ndim == 2]
+    assert cast and not [shape for shape in cast if shape in matrices]
 
 
 def test_a_row_depends_only_on_its_prompt_its_place_and_the_seed():
