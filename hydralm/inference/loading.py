@@ -92,12 +92,8 @@ def _round_matrices(model: HydraLM, device: torch.device) -> None:
     matrices = [model.get_parameter(name) for name in roles if roles[name].kind not in ("small", "streams")]
     if model.config.embedding.norm:  # it is normed in fp32
         matrices = [matrix for matrix in matrices if matrix is not model.embedding.weight]
-    # The fallback projects the streams in fp32, and the kernel that also writes them reads fp32.
-    if (
-        "mhc" in choices
-        and choices["mhc"].backend != "torch"
-        and not model.defers_writes(device, model.dtype)
-    ):
+    rounds = "mhc" in choices and choices["mhc"].backend != "torch"  # the fallback projects in fp32
+    if rounds and not model.defers_writes(device, model.dtype):  # the fused kernel reads fp32
         matrices += [m.fn for m in model.modules() if isinstance(m, DynamicHyperConnection | LearnedCollapse)]
     # Under autocast, only the mixer knows which of its weights it needs in full.
     unknown = {parameter for mixer in model.mixers if mixer.autocast for parameter in mixer.parameters()}

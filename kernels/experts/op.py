@@ -24,6 +24,8 @@ def select_backend(
     named = backend not in ("auto", "torch", "triton")
     if _on_hopper(named, device, dtype, weights, few):
         obstacles["cuda"] = nvrtc.obstacle(device) or _triton_obstacle(device)
+    elif named and _dense(weights):
+        obstacles["cuda"] = "needs MXFP4 weights, or else Hopper, bfloat16 and sizes in multiples of 64"
     elif few or named:
         needs_triton = "" if few else _triton_obstacle(device)
         obstacles["cuda"] = fragments.obstacle(device, dtype, weights) or needs_triton
@@ -47,12 +49,15 @@ def _few(inference_slots: int | None, weights: tuple[ExpertWeights, ...]) -> boo
     return inference_slots is not None and inference_slots <= CROSSOVER * weights[0].shape[0]
 
 
+def _dense(weights: tuple[ExpertWeights, ...]) -> bool:
+    return not all(matrices.packed for matrices in weights)
+
+
 def _on_hopper(
     named: bool, device: torch.device, dtype: torch.dtype, weights: tuple[ExpertWeights, ...], few: bool
 ) -> bool:
     """Whether cuda means the grouped kernels. Dense weights have no others, so by name it always does."""
-    dense = not all(matrices.packed for matrices in weights)
-    return (not few or (named and dense)) and hopper.takes(device, dtype, weights)
+    return (not few or (named and _dense(weights))) and hopper.takes(device, dtype, weights)
 
 
 def _triton_obstacle(device: torch.device) -> str:

@@ -375,7 +375,7 @@ def test_dense_weights_take_cuda_on_hopper_and_for_a_few_tokens_only_by_name():
     assert [select("auto", slots) for slots in (8, 8000, None)] == ["triton", "cuda", "cuda"]
     assert select("cuda", 8) == "cuda"
     assert select("auto", None, inputs=96) == select("auto", None, dtype=torch.float32) == "triton"
-    with pytest.raises(BackendError, match="needs MXFP4 weights"):
+    with pytest.raises(BackendError, match=r"or else Hopper.* multiples of 64"):
         select("cuda", None, inputs=96)
 
 
