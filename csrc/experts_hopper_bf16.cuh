@@ -42,7 +42,7 @@ inline void hand_over(FinishedRow (&finished)[TILE_ROWS], float (&sums)[2][64], 
         round_to_fragments(rounded, sums[i]);
         FinishedRow& row = finished[i * BOX + warp % 4 * 16 + lane() % 16];
 #pragma unroll
-        for (int part = 0; part < DIM / 16; ++part) store_fragment(shared_address(&row[2 * part + lane() / 16]), rounded[part]);
+        for (int part = 0; part < DIM / 16; ++part) store_matrices<false>(shared_address(&row[2 * part + lane() / 16]), rounded[part]);
 #pragma unroll
         for (int j = 0; j < 64; ++j) sums[i][j] = 0;
     }

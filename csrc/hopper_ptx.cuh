@@ -115,6 +115,17 @@ __device__ inline void store_if(int condition, uint4* to, uint4 value) {
                  ::"r"(condition), "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+// Four 8 × 8 matrices of bf16, to shared memory. Each lane gives the address of one row.
+template <bool TRANSPOSE>
+__device__ inline void store_matrices(unsigned row, const unsigned (&x)[4]) {
+    if (TRANSPOSE)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(row), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(row), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+}
+
 template <int REGISTERS>
 __device__ inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 

@@ -87,18 +87,13 @@ inline void round_to_fragments(unsigned (&to)[PARTS][4], const float (&from)[8 *
         asm volatile("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(to[i / 4][i % 4]) : "f"(from[2 * i + 1]), "f"(from[2 * i]));
 }
 
-inline void store_fragment(unsigned address, const unsigned (&pairs)[4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
-}
-
 // Rounds a warp's rows, and writes them to the tile from its row `first` on.
 template <int ROWS>
 inline void stage_rows(Tile<ROWS>& staging, int first, const float (&values)[DIM / 2]) {
     Fragments<DIM> rounded;
     round_to_fragments(rounded, values);
 #pragma unroll
-    for (int part = 0; part < DIM / 16; ++part) store_fragment(fragment_address(staging, first, part), rounded[part]);
+    for (int part = 0; part < DIM / 16; ++part) store_matrices<false>(fragment_address(staging, first, part), rounded[part]);
 }
 
 // Writes the first `count` of a warp's rows to `out`. They pass through `staging`, to leave in whole lines.

@@ -112,16 +112,6 @@ __device__ inline void load_matrices(Pair (&x)[4], unsigned row) {
                      : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(row) : "memory");
 }
 
-template <bool TRANSPOSE>
-__device__ inline void store_matrices(unsigned row, const Pair (&x)[4]) {
-    if (TRANSPOSE)
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                     ::"r"(row), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
-    else
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                     ::"r"(row), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
-}
-
 // A barrier after which the matrix units and the copy engine see what the threads wrote to shared memory.
 __device__ inline void publish_tiles() {
     publish_to_copy_engine();
